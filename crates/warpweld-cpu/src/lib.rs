@@ -1,0 +1,1 @@
+//! Warpweld's CPU back end.

@@ -1,0 +1,1 @@
+//! Warpweld's NVIDIA GPU back end.

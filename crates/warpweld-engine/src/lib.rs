@@ -1,0 +1,1 @@
+//! Warpweld's LLM engine: model plans, the paged cache and sampling.

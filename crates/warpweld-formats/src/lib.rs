@@ -1,0 +1,1 @@
+//! GGUF, safetensors and Hugging Face Hub access for Warpweld.

@@ -1,0 +1,1 @@
+//! Fused transformer operations on NVIDIA GPUs and CPUs.

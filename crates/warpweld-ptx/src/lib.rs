@@ -1,0 +1,1 @@
+//! A typed language for GPU kernels, with a PTX printer and a simulator.

@@ -1,0 +1,1 @@
+//! A quantised LLM engine on fused GPU kernels written in Rust.

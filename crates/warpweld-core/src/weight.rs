@@ -1,0 +1,217 @@
+//! Weights as files store them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use bytes::Bytes;
+use half::{bf16, f16};
+
+use crate::block::{self, BlockFormat};
+use crate::{Result, ensure};
+
+/// A model's weights by name.
+pub type Weights = BTreeMap<String, Weight>;
+
+/// A floating-point type that weights are stored in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Float {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an f32.
+    BF16,
+}
+
+impl Float {
+    /// The bytes in one value.
+    pub const fn bytes(self) -> usize {
+        if matches!(self, Self::F32) { 4 } else { 2 }
+    }
+
+    /// The little-endian value at the start of `bytes`.
+    #[inline]
+    pub fn read(self, bytes: &[u8]) -> f32 {
+        match self {
+            Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
+            Self::F16 => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+            Self::BF16 => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+        }
+    }
+
+    /// Appends `value`, rounded to this type.
+    pub fn write(self, value: f32, bytes: &mut Vec<u8>) {
+        match self {
+            Self::F32 => bytes.extend(value.to_le_bytes()),
+            Self::F16 => bytes.extend(f16::from_f32(value).to_le_bytes()),
+            Self::BF16 => bytes.extend(bf16::from_f32(value).to_le_bytes()),
+        }
+    }
+}
+
+/// How a [`WeightType`] stores values.
+#[derive(Clone, Copy, Debug)]
+pub enum Encoding {
+    /// One float a value.
+    Dense(Float),
+    /// Quantised blocks along each row.
+    Blocks(&'static BlockFormat),
+}
+
+macro_rules! weight_types {
+    ($($name:ident = $ggml_id:literal => $encoding:expr,)*) => {
+        /// A type that weights may have, under its GGUF name.
+        #[allow(non_camel_case_types)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum WeightType {
+            $(#[doc = concat!("GGUF's type ", $ggml_id, ".")] $name = $ggml_id,)*
+        }
+
+        impl WeightType {
+            /// Every type.
+            pub const ALL: [Self; [$($ggml_id),*].len()] = [$(Self::$name),*];
+
+            /// How values of this type are stored.
+            pub const fn encoding(self) -> Encoding {
+                match self { $(Self::$name => $encoding,)* }
+            }
+        }
+    };
+}
+
+weight_types! {
+    F32 = 0 => Encoding::Dense(Float::F32),
+    F16 = 1 => Encoding::Dense(Float::F16),
+    BF16 = 30 => Encoding::Dense(Float::BF16),
+    Q8_0 = 8 => Encoding::Blocks(&block::Q8_0),
+    Q4_0 = 2 => Encoding::Blocks(&block::Q4_0),
+    Q5_0 = 6 => Encoding::Blocks(&block::Q5_0),
+    Q4_K = 12 => Encoding::Blocks(&block::Q4_K),
+    Q5_K = 13 => Encoding::Blocks(&block::Q5_K),
+    Q6_K = 14 => Encoding::Blocks(&block::Q6_K),
+}
+
+impl WeightType {
+    /// The number that stands for this type in a GGUF file.
+    pub const fn ggml_id(self) -> u32 {
+        self as u32
+    }
+
+    /// The type that `id` stands for in a GGUF file, if it is supported.
+    pub fn from_ggml_id(id: u32) -> Option<Self> {
+        Self::ALL.into_iter().find(|ty| ty.ggml_id() == id)
+    }
+
+    /// The values in a block; 1 for a float type.
+    pub const fn block_values(self) -> usize {
+        match self.encoding() {
+            Encoding::Dense(_) => 1,
+            Encoding::Blocks(format) => format.values,
+        }
+    }
+
+    /// The bytes in a block.
+    pub const fn block_bytes(self) -> usize {
+        match self.encoding() {
+            Encoding::Dense(float) => float.bytes(),
+            Encoding::Blocks(format) => format.bytes,
+        }
+    }
+
+    /// The bytes in a row, unless `columns` is no whole number of blocks or the size overflows.
+    pub fn row_bytes(self, columns: usize) -> Option<usize> {
+        let whole = columns.is_multiple_of(self.block_values());
+        (columns / self.block_values()).checked_mul(self.block_bytes()).filter(|_| whole)
+    }
+
+    /// Decodes whole blocks.
+    pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
+        let blocks = bytes.chunks_exact(self.block_bytes());
+        for (block, values) in blocks.zip(values.chunks_exact_mut(self.block_values())) {
+            match self.encoding() {
+                Encoding::Dense(float) => values[0] = float.read(block),
+                Encoding::Blocks(format) => format.decode(block, values),
+            }
+        }
+    }
+}
+
+impl fmt::Display for WeightType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}"))
+    }
+}
+
+/// A matrix with one row for each output, as a file stores it. A vector is one row.
+///
+/// Cloning is cheap: the bytes are shared, and usually lie in a mapped file.
+#[derive(Clone)]
+pub struct Weight {
+    ty: WeightType,
+    rows: usize,
+    columns: usize,
+    bytes: Bytes,
+}
+
+impl Weight {
+    /// Checks that `bytes` hold exactly `rows` rows of `columns` values.
+    pub fn new(ty: WeightType, rows: usize, columns: usize, bytes: Bytes) -> Result<Self> {
+        let block = ty.block_values();
+        ensure!(
+            columns.is_multiple_of(block),
+            "weight",
+            "a {ty} row is a multiple of {block} values, not {columns}"
+        );
+        ensure!(
+            ty.row_bytes(columns).and_then(|row| row.checked_mul(rows)) == Some(bytes.len()),
+            "weight",
+            "{} bytes are not {rows} rows of {columns} {ty} values",
+            bytes.len()
+        );
+        Ok(Self { ty, rows, columns, bytes })
+    }
+
+    /// An f32 vector.
+    pub fn vector(values: &[f32]) -> Self {
+        let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        Self { ty: WeightType::F32, rows: 1, columns: values.len(), bytes }
+    }
+
+    /// The type of the values.
+    pub fn ty(&self) -> WeightType {
+        self.ty
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The values in a row.
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    /// The bytes in a row.
+    pub fn row_bytes(&self) -> usize {
+        self.columns / self.ty.block_values() * self.ty.block_bytes()
+    }
+
+    /// All rows' bytes, which need not be aligned.
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// The values of one row.
+    pub fn decode_row(&self, row: usize) -> Vec<f32> {
+        let mut values = vec![0.0; self.columns];
+        self.ty.decode(&self.bytes[row * self.row_bytes()..][..self.row_bytes()], &mut values);
+        values
+    }
+}
+
+impl fmt::Debug for Weight {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} [{}, {}]", self.ty, self.rows, self.columns)
+    }
+}

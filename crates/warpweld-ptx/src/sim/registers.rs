@@ -1,0 +1,204 @@
+//! A simulated warp's registers: arrays of 32 lanes, which the host's compiler vectorises.
+
+use std::sync::Arc;
+
+use super::Warp;
+use crate::builder::Program;
+use crate::instruction::{Operand, Place, Register};
+use crate::isa::warp::WARP_LANES;
+use crate::types::{Class, Value};
+
+pub(crate) const LANES: usize = WARP_LANES as usize;
+
+/// 32 bits in every lane. A 64-bit register has two in a row, the low bits first.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+pub(super) struct Slot([u32; LANES]);
+
+/// Where each virtual register is kept. Those that are never live together share a slot, so that a warp's
+/// registers stay in the host's cache.
+#[derive(Clone)]
+pub(crate) struct Slots {
+    of_register: Arc<[u32]>,
+    pub(super) len: usize,
+}
+
+impl Slots {
+    pub fn assign(program: &Program) -> Self {
+        // The first and the last instruction at which each register is live.
+        let mut lives = vec![(usize::MAX, 0); program.registers.len()];
+        for (at, instruction) in program.instructions.iter().enumerate() {
+            for register in instruction.registers() {
+                let (first, last) = &mut lives[register.id as usize];
+                (*first, *last) = (at.min(*first), at);
+            }
+        }
+        for body in &program.loops {
+            for (first, last) in &mut lives {
+                if *first < body.start && body.contains(last) {
+                    *last = body.end;
+                }
+            }
+        }
+        for register in &program.pinned {
+            lives[register.id as usize] = (0, usize::MAX);
+        }
+
+        let births_and_deaths = lives.iter().enumerate().filter(|(_, (first, last))| first <= last);
+        let mut events: Vec<_> = births_and_deaths
+            .flat_map(|(id, &(first, last))| [(first, false, id), (last, true, id)])
+            .collect();
+        events.sort_unstable();
+        let (mut of_register, mut len) = (vec![0; lives.len()], 0);
+        let mut vacant = [Vec::new(), Vec::new()];
+        for (_, dies, id) in events {
+            let wide = usize::from(program.registers[id] == Class::B64);
+            if dies {
+                vacant[wide].push(of_register[id]);
+            } else if let Some(slot) = vacant[wide].pop() {
+                of_register[id] = slot;
+            } else {
+                of_register[id] = len as u32;
+                len += 1 + wide;
+            }
+        }
+        Self { of_register: of_register.into(), len }
+    }
+}
+
+impl Warp<'_> {
+    #[inline(always)]
+    fn slot(&self, register: Register) -> usize {
+        self.grid.slots.of_register[register.id as usize] as usize
+    }
+
+    /// An operand in every lane, active or not.
+    #[inline(always)]
+    pub fn read<T: Value>(&self, operand: impl Into<Operand>) -> [T; LANES] {
+        let slot = match operand.into() {
+            Operand::Constant(word, _) => return [T::from_word(word); LANES],
+            Operand::Register(register) => self.slot(register),
+        };
+        let wide = T::KIND.class() == Class::B64;
+        let (Slot(low), Slot(high)) =
+            (&self.state.slots[slot], &self.state.slots[slot + usize::from(wide)]);
+        let mut values = [T::default(); LANES];
+        for lane in 0..LANES {
+            values[lane] = T::from_word(u64::from(low[lane]) | u64::from(high[lane]) << 32);
+        }
+        values
+    }
+
+    /// Sets a register in the active lanes.
+    #[inline(always)]
+    pub fn write<T: Value>(&mut self, register: Register, values: [T; LANES]) {
+        self.write_lanes(self.state.active, register, values);
+    }
+
+    #[inline(always)]
+    fn write_lanes<T: Value>(&mut self, lanes: u32, register: Register, values: [T; LANES]) {
+        let slot = self.slot(register);
+        for part in 0..if T::KIND.class() == Class::B64 { 2 } else { 1 } {
+            let Slot(words) = &mut self.state.slots[slot + part];
+            let word = |lane: usize| (values[lane].to_word() >> (32 * part)) as u32;
+            if lanes == u32::MAX {
+                words.iter_mut().enumerate().for_each(|(lane, old)| *old = word(lane));
+            } else {
+                lanes_of(lanes).for_each(|lane| words[lane] = word(lane));
+            }
+        }
+    }
+
+    /// Sets a register in `lanes` to element `index` of each lane's bytes.
+    pub fn write_bytes(
+        &mut self,
+        lanes: u32,
+        register: Register,
+        bytes: &[[u8; 16]; LANES],
+        index: usize,
+        element_bytes: usize,
+    ) {
+        match element_bytes {
+            1 => self.write_lanes(lanes, register, elements::<u8>(bytes, index)),
+            2 => self.write_lanes(lanes, register, elements::<u16>(bytes, index)),
+            4 => self.write_lanes(lanes, register, elements::<u32>(bytes, index)),
+            _ => self.write_lanes(lanes, register, elements::<u64>(bytes, index)),
+        }
+    }
+
+    /// Sets element `index` of each lane's bytes to a register.
+    pub fn read_bytes(
+        &self,
+        register: Register,
+        bytes: &mut [[u8; 16]; LANES],
+        index: usize,
+        element_bytes: usize,
+    ) {
+        for (bytes, word) in bytes.iter_mut().zip(self.words(register)) {
+            bytes[index * element_bytes..][..element_bytes]
+                .copy_from_slice(&word.to_le_bytes()[..element_bytes]);
+        }
+    }
+
+    /// A register of any size, extended with zeros.
+    fn words(&self, register: Register) -> [u64; LANES] {
+        match register.class {
+            Class::B64 => self.read(register),
+            _ => self.read::<u32>(register).map(u64::from),
+        }
+    }
+
+    /// The address that each lane names. It wraps at the width of its register.
+    pub fn addresses(&self, Place { base, offset_bytes }: Place) -> [u64; LANES] {
+        let width = if base.class == Class::B64 { u64::MAX } else { u32::MAX.into() };
+        self.words(base).map(|base| base.wrapping_add_signed(offset_bytes.into()) & width)
+    }
+
+    /// The lanes, active or not, in which a predicate holds.
+    pub fn mask(&self, predicate: Register) -> u32 {
+        let holds = self.read::<u32>(predicate);
+        (0..LANES).fold(0, |mask, lane| mask | (holds[lane] & 1) << lane)
+    }
+
+    /// The active lanes that a guard lets through.
+    pub fn guarded(&self, guard: Option<Register>) -> u32 {
+        self.state.active & guard.map_or(u32::MAX, |guard| self.mask(guard))
+    }
+}
+
+fn elements<T: bytemuck::Pod>(bytes: &[[u8; 16]; LANES], index: usize) -> [T; LANES] {
+    std::array::from_fn(|lane| {
+        bytemuck::pod_read_unaligned(&bytes[lane][index * size_of::<T>()..][..size_of::<T>()])
+    })
+}
+
+/// The positions of a mask's set bits, lowest first.
+#[inline(always)]
+pub(crate) fn lanes_of(mut mask: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize);
+        mask &= mask.wrapping_sub(1);
+        lane
+    })
+}
+
+/// Runs `work`, which should be marked `#[inline(always)]`, with the widest instructions that the host has.
+/// The results are the same either way.
+#[inline(always)]
+pub(crate) fn vectorised(work: impl FnOnce()) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn with_avx2(work: impl FnOnce()) {
+            work();
+        }
+        if is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+        {
+            // SAFETY: the processor has the three features that the function is compiled for.
+            return unsafe { with_avx2(work) };
+        }
+    }
+    work();
+}

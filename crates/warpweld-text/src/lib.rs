@@ -1,1 +1,23 @@
-//! Tokenizers, chat templates and stop strings for Warpweld.
+//! Text on its way into and out of a model.
+//!
+//! Going in, a [`ChatTemplate`] lays out a [`Chat`] and a [`Tokenizer`] turns it into ids. Coming
+//! out, a [`Detokenizer`] turns ids into whole characters and [`StopStrings`] cuts the answer short.
+//!
+//! The crate reads no files: a tokenizer is built from a [`Vocabulary`], which mirrors GGUF's
+//! metadata, or from the text of a `tokenizer.json`.
+
+mod chat;
+mod detokenizer;
+mod error;
+mod patterns;
+mod spelling;
+mod stop;
+mod tokenizer;
+mod vocabulary;
+
+pub use chat::{Chat, ChatTemplate};
+pub use detokenizer::Detokenizer;
+pub use error::{Error, Result};
+pub use stop::StopStrings;
+pub use tokenizer::Tokenizer;
+pub use vocabulary::{TokenKind, Vocabulary};

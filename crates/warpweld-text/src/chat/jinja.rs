@@ -1,0 +1,65 @@
+//! The dialect of Jinja that chat templates are written in.
+
+use std::fmt::Write;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use serde_json::Value as Json;
+
+use super::python_json;
+
+/// The instructions that one rendering may execute. Real templates spend a few hundred a message.
+const FUEL: u64 = 10_000_000;
+
+pub(super) fn environment() -> Result<Environment<'static>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_fuel(Some(FUEL));
+    environment.add_filter("tojson", python_json::tojson);
+    environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
+    environment.add_function("strftime_now", strftime_now);
+    Ok(environment)
+}
+
+pub(super) fn failure(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, message.into())
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    let mut text = String::new();
+    write!(text, "{}", chrono::Local::now().format(format))
+        .map_err(|_| failure(format!("{format:?} is not a date format")))?;
+    Ok(text)
+}
+
+/// `{% generation %}` blocks mark the assistant's text for training and render as their body, so
+/// they become `{% if true %}` blocks. Line ends become `\n`, as Jinja makes them.
+pub(super) fn standard_source(source: &str) -> String {
+    let rewrite = |tag: &str| {
+        let inside = tag.split_once("%}").map_or("", |(inside, _)| inside);
+        match inside.trim_matches(['-', '+']).trim() {
+            "generation" => tag.replacen("generation", "if true", 1),
+            "endgeneration" => tag.replacen("endgeneration", "endif", 1),
+            _ => tag.to_owned(),
+        }
+    };
+    source.replace("\r\n", "\n").split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
+}
+
+/// `json` as a template's value, with every string and key passed through `rewrite`.
+pub(super) fn value(json: &Json, rewrite: &impl Fn(&str) -> String) -> Value {
+    match json {
+        Json::Null => ().into(),
+        Json::Bool(flag) => (*flag).into(),
+        Json::Number(number) => {
+            number.as_i128().map_or_else(|| number.as_f64().into(), Value::from)
+        }
+        Json::String(text) => rewrite(text).into(),
+        Json::Array(items) => items.iter().map(|item| value(item, rewrite)).collect(),
+        Json::Object(fields) => {
+            Value::from_pairs(fields.iter().map(|(key, item)| (rewrite(key), value(item, rewrite))))
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! A folder as Hugging Face's `transformers` saves it: safetensors beside JSON files.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use warpweld_core::WeightType;
+
+use crate::{Error, Result, Tensor, Tensors, mapping};
+
+/// Lists the shards of a model that has several.
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+/// The usual name of a model that has one file.
+const SINGLE: &str = "model.safetensors";
+
+/// A folder of safetensors with its configuration and tokenizer files.
+#[derive(Debug)]
+pub struct Checkpoint {
+    folder: PathBuf,
+    tensors: Tensors,
+}
+
+impl Checkpoint {
+    /// Maps the folder's weights, whether in one file or sharded.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        let mut tensors = Tensors::default();
+        for name in weight_files(folder, &file_names(folder)?)? {
+            read_tensors(&folder.join(name), &mut tensors)?;
+        }
+        Ok(Self { folder: folder.into(), tensors })
+    }
+
+    /// The tensors of all shards.
+    pub fn tensors(&self) -> &Tensors {
+        &self.tensors
+    }
+
+    /// The text of the file `name` in the folder, less any byte order mark.
+    pub fn text(&self, name: &str) -> Result<String> {
+        read_text(&self.folder.join(name))
+    }
+
+    /// Like [`Self::text`], for a file that need not exist.
+    pub fn optional_text(&self, name: &str) -> Result<Option<String>> {
+        unless_missing(self.text(name))
+    }
+
+    /// The JSON file `name` in the folder.
+    pub fn json<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        read_json(&self.folder.join(name))
+    }
+
+    /// Like [`Self::json`], for a file that need not exist.
+    pub fn optional_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        unless_missing(self.json(name))
+    }
+}
+
+pub(crate) fn is_safetensors(path: impl AsRef<Path>) -> bool {
+    path.as_ref().extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"))
+}
+
+/// The names of what lies directly in `folder`, sorted.
+pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
+    let entries = folder.read_dir().map_err(Error::io(folder))?;
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+    names.sort();
+    Ok(names)
+}
+
+/// Which files hold the weights, given the `names` in a model's folder. Of those, only the index
+/// has to be on disk yet.
+pub(crate) fn weight_files(folder: &Path, names: &[String]) -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    if names.iter().any(|name| name == SINGLE) {
+        return Ok(vec![SINGLE.into()]);
+    }
+    if !names.iter().any(|name| name == INDEX) {
+        let files: Vec<_> = names.iter().filter(|name| is_safetensors(name)).cloned().collect();
+        return match files.len() {
+            0 => Err(Error::file(folder, "the folder holds no safetensors or GGUF file")),
+            1 => Ok(files),
+            _ => Err(Error::file(folder, format!("several safetensors files, but no {INDEX}"))),
+        };
+    }
+    let path = folder.join(INDEX);
+    let shards: BTreeSet<_> = read_json::<Index>(&path)?.weight_map.into_values().collect();
+    // Being among `names` also keeps a shard from leading out of the folder.
+    match shards.iter().find(|shard| !names.contains(shard)) {
+        Some(shard) => Err(Error::file(&path, format!("its shard {shard:?} is not in the folder"))),
+        None => Ok(shards.into_iter().collect()),
+    }
+}
+
+fn read_tensors(path: &Path, tensors: &mut Tensors) -> Result<()> {
+    let bytes = mapping::map(path)?;
+    let file = SafeTensors::deserialize(&bytes).map_err(|cause| {
+        let problem = match cause {
+            SafeTensorError::MetadataIncompleteBuffer | SafeTensorError::InvalidHeaderLength => {
+                "the file's size differs from its header's: it is cut off or damaged".into()
+            }
+            cause => format!("not valid safetensors: {cause}"),
+        };
+        mapping::unreadable(path, &bytes, problem)
+    })?;
+    file.iter().try_for_each(|(name, view)| {
+        let weight_type = match view.dtype() {
+            Dtype::F32 => Some(WeightType::F32),
+            Dtype::F16 => Some(WeightType::F16),
+            Dtype::BF16 => Some(WeightType::BF16),
+            _ => None,
+        };
+        let tensor = Tensor {
+            name: name.into(),
+            shape: view.shape().into(),
+            type_name: view.dtype().to_string(),
+            weight_type,
+            bytes: bytes.slice_ref(view.data()),
+        };
+        tensors.insert(path, tensor)
+    })
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).map_err(Error::io(path))?;
+    Ok(text.trim_start_matches('\u{FEFF}').into())
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let text = read_text(path)?;
+    serde_json::from_str(&text).map_err(|cause| mapping::unreadable(path, text.as_bytes(), cause))
+}
+
+fn unless_missing<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -1,1 +1,3 @@
 //! Warpweld's NVIDIA GPU back end.
+
+pub mod runtime;

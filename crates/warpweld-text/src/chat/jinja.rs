@@ -20,6 +20,9 @@ pub(super) fn environment() -> Result<Environment<'static>, Error> {
     environment.add_filter("tojson", python_json::tojson);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
     environment.add_function("strftime_now", strftime_now);
+    // Templates rely on Python's answers: none is not iterable, and whatever has items is a sequence.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &Value| value.len().is_some());
     Ok(environment)
 }
 
@@ -35,7 +38,8 @@ fn strftime_now(format: &str) -> Result<String, Error> {
 }
 
 /// `{% generation %}` blocks mark the assistant's text for training and render as their body, so
-/// they become `{% if true %}` blocks. Line ends become `\n`, as Jinja makes them.
+/// they become `{% if true %}` blocks. Line ends become `\n`, as Jinja makes them, and a byte
+/// order mark goes.
 pub(super) fn standard_source(source: &str) -> String {
     let rewrite = |tag: &str| {
         let inside = tag.split_once("%}").map_or("", |(inside, _)| inside);
@@ -45,7 +49,8 @@ pub(super) fn standard_source(source: &str) -> String {
             _ => tag.to_owned(),
         }
     };
-    source.replace("\r\n", "\n").split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
+    let source = source.trim_start_matches('\u{FEFF}').replace("\r\n", "\n");
+    source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
 }
 
 /// `json` as a template's value, with every string and key passed through `rewrite`.

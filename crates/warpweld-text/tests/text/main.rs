@@ -1,0 +1,6 @@
+//! The crate's behaviour, on vocabularies small enough to check by eye.
+
+mod chat;
+mod fixture;
+mod streaming;
+mod tokenizer;

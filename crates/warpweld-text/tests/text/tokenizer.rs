@@ -1,0 +1,183 @@
+use proptest::prelude::*;
+use serde_json::{Map, Value, json};
+use warpweld_text::{TokenKind, Tokenizer, Vocabulary};
+
+use crate::fixture::*;
+
+const PRE_TOKENIZERS: [&str; 4] = ["gpt-2", "llama-bpe", "qwen2", "smollm"];
+
+fn refusal(vocabulary: Vocabulary) -> String {
+    Tokenizer::from_vocabulary(&vocabulary).err().expect("an error").to_string()
+}
+
+#[test]
+fn each_pre_tokenizer_groups_digits_its_own_way() {
+    let singly = "3 3 3 3 + 7 7 7 ?";
+    for (name, sum) in
+        PRE_TOKENIZERS.into_iter().zip(["3333 + 777 ?", "333 3 + 777 ?", singly, singly])
+    {
+        let expected = ids(&format!("W h a t Ġ i s Ġ {sum}"));
+        assert_eq!(tokenizer(name).encode_raw("What is 3333+777?").unwrap(), expected, "{name}");
+    }
+}
+
+#[test]
+fn each_pre_tokenizer_groups_newlines_its_own_way() {
+    // Every grouping of three newlines merges alike, so four tell the families apart.
+    for (name, newlines) in PRE_TOKENIZERS.into_iter().zip(["ĊĊ Ċ Ċ", "ĊĊ ĊĊ", "ĊĊ ĊĊ", "ĊĊ Ċ Ċ"])
+    {
+        let encode = |text| tokenizer(name).encode_raw(text).unwrap();
+        assert_eq!(encode("a\n\n\nb"), ids("a ĊĊ Ċ b"), "{name}");
+        assert_eq!(encode("a\n\n\n\nb"), ids(&format!("a {newlines} b")), "{name}");
+    }
+}
+
+#[test]
+fn only_llama_takes_a_whole_word_that_merges_do_not_reach() {
+    assert_eq!(tokenizer("llama-bpe").encode_raw(UNMERGED).unwrap(), [id(UNMERGED)]);
+    assert_eq!(tokenizer("qwen2").encode_raw(UNMERGED).unwrap(), ids("w o r d"));
+}
+
+#[test]
+fn a_bad_vocabulary_is_refused_by_name() {
+    let good = || vocabulary("qwen2");
+    for (bad, cause) in [
+        (vocabulary("deepseek-v9"), "`deepseek-v9` is not supported"),
+        (Vocabulary { pre_tokenizer: None, ..good() }, "tokenizer.ggml.pre is missing"),
+        (Vocabulary { model: "rwkv", ..good() }, "`rwkv` is not supported"),
+        (Vocabulary { model: "llama", ..good() }, "but 0 scores"),
+        (Vocabulary { kinds: vec![TokenKind::Normal], ..good() }, "but 1 token types"),
+        (Vocabulary { merges: vec!["ab"], ..good() }, "\"ab\" is not a pair"),
+        (Vocabulary { merges: vec!["q z"], ..good() }, "qz"),
+        (Vocabulary { ends: vec![9999], ..good() }, "token 9999"),
+        (Vocabulary { model: "gpt2", ..Default::default() }, "no ordinary tokens"),
+    ] {
+        let message = refusal(bad);
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_megabyte_of_one_character_survives_the_round_trip() {
+    for tokenizer in PRE_TOKENIZERS.map(tokenizer) {
+        for character in ["A", " ", "\n", "7"] {
+            let text = character.repeat(1 << 20);
+            assert!(tokenizer.decode(&tokenizer.encode_raw(&text).unwrap()) == text);
+        }
+    }
+}
+
+#[test]
+fn added_tokens_are_found_alone_and_between_letters() {
+    let tokenizer = tokenizer("qwen2");
+    for token in CONTROLS.into_iter().chain(ADDED) {
+        let between = format!("a{token}b");
+        let expected = [id("a"), id(token), id("b")];
+        assert_eq!(tokenizer.encode_raw(token).unwrap(), [id(token)]);
+        assert_eq!(tokenizer.encode_raw(&between).unwrap(), expected);
+
+        let as_text = tokenizer.encode_text(&between).unwrap();
+        assert_eq!(as_text == expected, ADDED.contains(&token), "{token}");
+        assert_eq!(tokenizer.decode(&as_text), between);
+    }
+}
+
+#[test]
+fn control_unused_and_unknown_ids_print_nothing() {
+    let ids = [id("a"), id("<|im_start|>"), id("[PAD]"), u32::MAX, id("<think>")];
+    assert_eq!(tokenizer("qwen2").decode(&ids), "a<think>");
+}
+
+#[test]
+fn a_prompt_has_one_bos_if_the_model_wants_one() {
+    let llama = tokenizer("llama-bpe");
+    assert_eq!(llama.encode_prompt("a").unwrap(), ids("<s> a"));
+    assert_eq!(llama.encode_prompt("<s>a").unwrap(), ids("<s> a"));
+    assert_eq!(llama.encode_prompt("").unwrap(), ids("<s>"));
+    assert_eq!(tokenizer("qwen2").encode_prompt("a").unwrap(), ids("a"));
+
+    let declined = Vocabulary { add_bos: Some(false), ..vocabulary("llama-bpe") };
+    assert_eq!(
+        Tokenizer::from_vocabulary(&declined).unwrap().encode_prompt("a").unwrap(),
+        ids("a")
+    );
+}
+
+#[test]
+fn the_declared_end_and_the_end_of_a_turn_both_end_an_answer() {
+    let tokenizer = tokenizer("qwen2");
+    assert_eq!(tokenizer.end_tokens(), ids("</s> <|im_end|>"));
+    assert!(tokenizer.is_end(id("<|im_end|>")) && !tokenizer.is_end(id("<|im_start|>")));
+}
+
+#[test]
+fn sentencepiece_merges_by_score_and_falls_back_on_bytes() {
+    let bytes: Vec<_> = (0..=255).map(|byte| format!("<0x{byte:02X}>")).collect();
+    let pieces = [("▁", -9.0), ("a", -9.0), ("b", -9.0), ("▁a", -2.0), ("ab", -1.0), ("▁▁", -3.0)];
+    let (tokens, scores) =
+        pieces.into_iter().chain(bytes.iter().map(|b| (b.as_str(), 0.0))).unzip();
+    let vocabulary = Vocabulary { model: "llama", tokens, scores, ..Default::default() };
+    let tokenizer = Tokenizer::from_vocabulary(&vocabulary).unwrap();
+
+    let ids = tokenizer.encode_raw("ab  aé").unwrap();
+    let spelled: Vec<_> = ids.iter().map(|&id| vocabulary.tokens[id as usize]).collect();
+    assert_eq!(spelled, ["▁", "ab", "▁", "▁a", "<0xC3>", "<0xA9>"]);
+    assert_eq!(tokenizer.decode(&ids), " ab  aé");
+    assert_eq!(tokenizer.encode_raw("").unwrap(), [0; 0]);
+}
+
+/// The fixture as `transformers` would save it, with a post-processor that adds BOS.
+fn tokenizer_json() -> Value {
+    let vocab: Map<_, _> = ORDINARY.iter().cloned().zip((0..).map(Value::from)).collect();
+    let added = CONTROLS.iter().chain(&ADDED).map(|token| {
+        json!({ "id": id(token), "content": token, "special": CONTROLS.contains(token),
+                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false })
+    });
+    let byte_level = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true });
+    let frame = json!([{ "SpecialToken": { "id": "<s>", "type_id": 0 } }, { "Sequence": { "id": "A", "type_id": 0 } }]);
+    let pair = json!([frame[0], frame[1], { "Sequence": { "id": "B", "type_id": 0 } }]);
+    json!({
+        "version": "1.0",
+        "truncation": { "direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0 },
+        "added_tokens": added.collect::<Value>(),
+        "normalizer": { "type": "NFC" },
+        "pre_tokenizer": byte_level,
+        "post_processor": { "type": "TemplateProcessing", "single": frame, "pair": pair,
+            "special_tokens": { "<s>": { "id": "<s>", "ids": [id("<s>")], "tokens": ["<s>"] } } },
+        "decoder": byte_level,
+        "model": { "type": "BPE", "vocab": vocab, "merges": MERGES },
+    })
+}
+
+#[test]
+fn tokenizer_json_gives_what_the_same_vocabulary_gives() {
+    let config = json!({ "eos_token": { "content": "</s>" } });
+    let from_json = Tokenizer::from_json(&tokenizer_json().to_string(), &config, &[7]).unwrap();
+    let from_vocabulary = tokenizer("gpt-2");
+
+    let text = "<|im_start|>What is 3333+777? é é\n\n\n<think>😀";
+    let ids = from_vocabulary.encode_raw(text).unwrap();
+    assert_eq!(from_json.encode_prompt(text).unwrap(), [&[id("<s>")], &ids[..]].concat());
+    assert_eq!(from_json.decode(&ids), from_vocabulary.decode(&ids));
+    assert_eq!(from_json.end_tokens(), [id("</s>"), 7, id("<|im_end|>")]);
+}
+
+#[test]
+fn a_bad_tokenizer_json_is_refused_at_once() {
+    let mut unknown_pattern = tokenizer_json();
+    let split = json!({ "type": "Split", "pattern": { "Regex": "(" }, "behavior": "Isolated", "invert": false });
+    unknown_pattern["pre_tokenizer"] =
+        json!({ "type": "Sequence", "pretokenizers": [split, unknown_pattern["decoder"]] });
+    for text in ["", "[]", "{}", &unknown_pattern.to_string()] {
+        let message = Tokenizer::from_json(text, &Value::Null, &[]).err().unwrap().to_string();
+        assert!(!message.contains('\n') && message.contains("tokenizer"), "{message}");
+    }
+}
+
+#[test]
+fn any_text_survives_the_round_trip() {
+    let tokenizers = PRE_TOKENIZERS.map(tokenizer);
+    proptest!(|(text in r"(?s)(.|[ \n37A]|<s>){0,40}")| for tokenizer in &tokenizers {
+        prop_assert_eq!(&tokenizer.decode(&tokenizer.encode_text(&text).unwrap()), &text);
+    });
+}

@@ -33,6 +33,8 @@ pub(crate) struct Place {
 pub(crate) enum Argument {
     Operand(Operand),
     Vector(Vec<Register>),
+    /// A result and a predicate about it.
+    Pair([Register; 2]),
     Place(Place),
     /// A label, a special register, a literal: anything that names no virtual register.
     Symbol(String),
@@ -67,6 +69,7 @@ impl Instruction {
             Argument::Operand(Operand::Register(one))
             | Argument::Place(Place { base: one, .. }) => std::slice::from_ref(one),
             Argument::Vector(registers) => registers,
+            Argument::Pair(registers) => registers,
             Argument::Operand(Operand::Constant(..)) | Argument::Symbol(_) => &[],
         });
         named.chain(&self.guard)
@@ -122,6 +125,7 @@ impl Display for Argument {
             Self::Vector(registers) => write!(f, "{{{}}}", Commas(registers)),
             Self::Place(Place { base, offset_bytes: 0 }) => write!(f, "[{base}]"),
             Self::Place(Place { base, offset_bytes }) => write!(f, "[{base}+{offset_bytes}]"),
+            Self::Pair([result, predicate]) => write!(f, "{result}|{predicate}"),
             Self::Symbol(text) => f.write_str(text),
         }
     }

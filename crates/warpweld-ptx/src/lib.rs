@@ -80,7 +80,7 @@ pub mod prelude {
         warp_index,
     };
     pub use crate::isa::variable::Var;
-    pub use crate::isa::warp::{WARP_LANES, ballot, sync_warp, vote_all, vote_any};
+    pub use crate::isa::warp::{WARP_LANES, ballot, elect_lane, sync_warp, vote_all, vote_any};
     pub use crate::isa::wgmma::{
         SwizzledTile, grow_registers, shrink_registers, wgmma, wgmma_commit, wgmma_fence,
         wgmma_wait,

@@ -15,10 +15,23 @@ fn opcode<T: Value>(name: &str) -> String {
     format!("{name}.{}", T::KIND.suffix())
 }
 
-/// The exponent, if `divisor` is an unsigned constant power of two.
-fn power_of_two<T: Integer>(divisor: Val<T>) -> Option<u32> {
-    let word = divisor.constant()?.to_word();
-    (T::KIND != Kind::I32 && word.is_power_of_two()).then(|| word.ilog2())
+/// The divisor, if it is a constant that is unsigned and not zero.
+fn unsigned_constant<T: Integer>(divisor: Val<T>) -> Option<u64> {
+    divisor.constant().map(T::to_word).filter(|&word| word != 0 && T::KIND != Kind::I32)
+}
+
+/// Multiplies by the reciprocal of `divisor`, which is no power of two. The driver's compiler would
+/// instead work the reciprocal out on the device, in some twenty instructions.
+fn divide_by_constant(dividend: Val<u32>, divisor: u32) -> Val<u32> {
+    let shift = divisor.ilog2();
+    let scaled_one = 1u128 << (32 + shift);
+    let reciprocal = scaled_one.div_ceil(divisor.into());
+    if reciprocal * u128::from(divisor) - scaled_one <= 1 << shift {
+        return dividend.mul_high(reciprocal as u32) >> shift;
+    }
+    // One more bit makes it exact. That 33rd bit adds the dividend, in halves so as not to overflow.
+    let high = dividend.mul_high((2 * scaled_one).div_ceil(divisor.into()) as u32);
+    (((dividend - high) >> 1) + high) >> shift
 }
 
 /// Adds a value's constant part to its register, for an instruction that needs the whole.
@@ -74,9 +87,10 @@ macro_rules! integers {
         // PTX leaves division by zero unspecified. All ones is as good as poison.
         impl Number for $type {
             fn quotient(a: Val<Self>, b: Val<Self>) -> Val<Self> {
-                match power_of_two(b) {
-                    Some(exponent) => a >> exponent,
-                    None => binary(opcode::<Self>("div"), a, b, |a, b| a.checked_div(b).unwrap_or(!0)),
+                match unsigned_constant(b) {
+                    Some(divisor) if divisor.is_power_of_two() => a >> divisor.ilog2(),
+                    Some(divisor) if Self::BITS == 32 => divide_by_constant(a.retype(), divisor as u32).retype(),
+                    _ => binary(opcode::<Self>("div"), a, b, |a, b| a.checked_div(b).unwrap_or(!0)),
                 }
             }
 
@@ -91,8 +105,9 @@ macro_rules! integers {
 
         impl Integer for $type {
             fn remainder(a: Val<Self>, b: Val<Self>) -> Val<Self> {
-                match power_of_two(b) {
-                    Some(_) => a & (b - 1),
+                match unsigned_constant(b) {
+                    Some(divisor) if divisor.is_power_of_two() => a & (b - 1),
+                    Some(_) => a - a / b * b,
                     None => binary(opcode::<Self>("rem"), a, b, |a, b| a.checked_rem(b).unwrap_or(!0)),
                 }
             }

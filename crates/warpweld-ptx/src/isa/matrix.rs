@@ -5,12 +5,11 @@
 
 use half::f16;
 
-use super::packed::widen;
 use super::variable::Var;
 use crate::builder::{emit, new_register, require_isa, target};
 use crate::instruction::{Register, arguments};
 use crate::pointer::{Memory, Mode, Ptr, Shared};
-use crate::sim::{Access, LANES, Span, Warp, vectorised};
+use crate::sim::{LANES, Warp, multiply, vectorised, widen};
 use crate::target::Target;
 use crate::types::{Class, F16x2};
 use crate::value::Val;
@@ -45,11 +44,8 @@ fn load_tiles(
     let opcode = format!("ldmatrix.sync.aligned.m8n8.x4{qualifier}.shared.b16");
     emit(opcode, arguments![&results[..], place], move |warp| {
         warp.require_every_lane()?;
-        let mut rows = [[0; ROW_BYTES]; LANES];
-        for (lane, address) in warp.addresses(place).into_iter().enumerate() {
-            let span = Span::aligned(Memory::Shared, address, ROW_BYTES);
-            rows[lane].copy_from_slice(warp.access(lane, span, Access::Read(Mode::Plain))?);
-        }
+        let rows =
+            warp.gather(u32::MAX, Memory::Shared, &warp.addresses(place), ROW_BYTES, Mode::Plain)?;
         let tiles: [Tile; 4] = bytemuck::cast(rows);
         results.iter().zip(tiles).for_each(|(&result, tile)| warp.write(result, arrange(tile)));
         Ok(())
@@ -112,18 +108,9 @@ pub(super) fn accumulate(warp: &mut Warp, sums: &[Register], a: [Tile; 2], b: Ti
     vectorised(
         #[inline(always)]
         || {
-            let b: [[f32; SIDE]; SIDE] = bytemuck::cast(widen(&transposed(b)));
+            let b = widen(&transposed(b));
             for (sums, a) in sums.chunks(2).zip(&a) {
-                let a: [[f32; SIDE]; SIDE] = bytemuck::cast(widen(a));
-                let mut products = [[0.0f32; SIDE]; SIDE];
-                for row in 0..SIDE {
-                    for k in 0..SIDE {
-                        for column in 0..SIDE {
-                            products[row][column] += a[row][k] * b[k][column];
-                        }
-                    }
-                }
-                let pairs: [[f32; 2]; LANES] = bytemuck::cast(products);
+                let pairs: [[f32; 2]; LANES] = bytemuck::cast(multiply(&widen(a), &b));
                 let (mut even, mut odd) = (warp.read::<f32>(sums[0]), warp.read::<f32>(sums[1]));
                 for lane in 0..LANES {
                     even[lane] += pairs[lane][0];

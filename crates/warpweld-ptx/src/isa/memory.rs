@@ -5,12 +5,9 @@ use crate::builder::{emit, emit_guarded, new_register};
 use crate::instruction::{Argument, Place, Register, arguments, symbol};
 use crate::kernel::PARAMETER_SYMBOL;
 use crate::pointer::{Memory, Mode, Ordering, Ptr, Space};
-use crate::sim::{Access, LANES, Span, lanes_of};
+use crate::sim::{Access, LANES, LaneBytes, MAX_ACCESS_BYTES, Span, lanes_of};
 use crate::types::Scalar;
 use crate::value::Val;
-
-/// The most that one thread moves in one instruction.
-const MAX_ACCESS_BYTES: usize = 16;
 
 /// The vector forms move 1, 2 or 4 elements of 16 bytes at most, aligned to their whole size.
 impl<S: Space, T: Scalar> Ptr<S, T> {
@@ -117,15 +114,7 @@ impl Transfer {
             arguments,
             Box::new(move |warp| {
                 let (lanes, addresses) = (warp.guarded(self.guard), warp.addresses(self.place));
-                let mut loaded = [[0; MAX_ACCESS_BYTES]; LANES];
-                for lane in lanes_of(lanes) {
-                    let span = Span::aligned(self.memory, addresses[lane], bytes);
-                    loaded[lane][..bytes].copy_from_slice(warp.access(
-                        lane,
-                        span,
-                        Access::Read(self.mode),
-                    )?);
-                }
+                let loaded = warp.gather(lanes, self.memory, &addresses, bytes, self.mode)?;
                 for (index, &register) in registers.iter().enumerate() {
                     warp.write_bytes(lanes, register, &loaded, index, self.element_bytes);
                 }
@@ -153,7 +142,7 @@ impl Transfer {
             arguments,
             Box::new(move |warp| {
                 let (lanes, addresses) = (warp.guarded(self.guard), warp.addresses(self.place));
-                let mut stored = [[0; MAX_ACCESS_BYTES]; LANES];
+                let mut stored = LaneBytes::default();
                 for (index, &register) in registers.iter().enumerate() {
                     warp.read_bytes(register, &mut stored, index, self.element_bytes);
                 }

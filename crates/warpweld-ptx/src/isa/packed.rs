@@ -1,24 +1,15 @@
 //! Arithmetic on pairs of halves.
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 
 use super::lanewise::{binary, unary};
 use super::operators::Arithmetic;
 use crate::builder::{emit, new_register, target};
 use crate::instruction::{Argument, Register, arguments};
-use crate::sim::{LANES, Warp, vectorised};
+use crate::sim::{LANES, Warp, narrow, vectorised, widen};
 use crate::target::Target;
 use crate::types::{Class, F16x2};
 use crate::value::Val;
-
-/// A warp's pairs as single-precision numbers, lane by lane.
-#[inline(always)]
-pub(super) fn widen(pairs: &[F16x2; LANES]) -> [f32; 2 * LANES] {
-    let mut wide = [0.0; 2 * LANES];
-    bytemuck::cast_slice::<_, f16>(pairs).convert_to_f32_slice(&mut wide);
-    wide
-}
 
 /// An instruction that computes each half as `function` does, and rounds that to nearest.
 ///
@@ -59,11 +50,11 @@ fn simulate_halfwise<const N: usize>(
     }
     let mut exact = [0.0; 2 * LANES];
     for (half, exact) in exact.iter_mut().enumerate() {
-        *exact = function(std::array::from_fn(|input| wide[input][half]));
+        let mut operands = [0.0; N];
+        operands.iter_mut().zip(&wide).for_each(|(operand, wide)| *operand = wide[half]);
+        *exact = function(operands);
     }
-    let mut pairs = [F16x2::default(); LANES];
-    bytemuck::cast_slice_mut::<_, f16>(&mut pairs).convert_from_f32_slice(&exact);
-    warp.write(result, pairs);
+    warp.write(result, narrow(&exact));
 }
 
 /// `a * b + c` for three halves, rounded to odd, so that rounding it again to a half rounds correctly.
@@ -118,8 +109,9 @@ impl Val<F16x2> {
         let halves = [low.register(), high.register()];
         Self::defined_by(|pair| {
             emit("mov.b32", arguments![pair, &halves[..]], move |warp| {
-                let [low, high] = halves.map(|half| warp.read::<u32>(half));
-                warp.write(pair, std::array::from_fn(|lane| low[lane] | high[lane] << 16));
+                let (mut pairs, high) = (warp.read::<u32>(halves[0]), warp.read::<u32>(halves[1]));
+                pairs.iter_mut().zip(high).for_each(|(low, high)| *low |= high << 16);
+                warp.write(pair, pairs);
                 Ok(())
             });
         })
@@ -133,9 +125,12 @@ impl Val<F16x2> {
         let pair = self.register();
         let halves = [(); 2].map(|()| new_register(Class::B16));
         emit("mov.b32", arguments![&halves[..], pair], move |warp| {
-            let pairs = warp.read::<u32>(pair);
-            warp.write(halves[0], pairs.map(|bits| bits & 0xFFFF));
-            warp.write(halves[1], pairs.map(|bits| bits >> 16));
+            let (mut low, mut high) = ([0; LANES], [0; LANES]);
+            for (lane, bits) in warp.read::<u32>(pair).into_iter().enumerate() {
+                (low[lane], high[lane]) = (bits & 0xFFFF, bits >> 16);
+            }
+            warp.write(halves[0], low);
+            warp.write(halves[1], high);
             Ok(())
         });
         halves.map(Val::in_register)

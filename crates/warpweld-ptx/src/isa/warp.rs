@@ -1,7 +1,9 @@
 //! What the lanes of a warp do together. All 32 must take part.
 
-use crate::builder::{emit, new_register};
-use crate::instruction::{arguments, symbol};
+use super::special::lane_index;
+use crate::builder::{emit, new_register, target};
+use crate::instruction::{Argument, arguments, symbol};
+use crate::target::Feature;
 use crate::types::{Class, Scalar, Value};
 use crate::value::Val;
 
@@ -106,6 +108,25 @@ pub fn vote_any(condition: Val<bool>) -> Val<bool> {
 #[track_caller]
 pub fn ballot(condition: Val<bool>) -> Val<u32> {
     vote("vote.sync.ballot.b32", condition, |lanes| lanes)
+}
+
+/// True in one lane, the same one each time. Unlike a test of the lane's index, it tells the compiler
+/// that only one lane takes a branch, which spares a loop around each bulk copy there.
+#[track_caller]
+pub fn elect_lane() -> Val<bool> {
+    if !target().has(Feature::BulkCopy) {
+        return lane_index().eq(0);
+    }
+    let (lane, elected) = (new_register(Class::B32), new_register(Class::Predicate));
+    emit(
+        "elect.sync",
+        arguments![Argument::Pair([lane, elected]), symbol(EVERY_LANE)],
+        move |warp| {
+            warp.write(elected, std::array::from_fn(|lane| lane == 0));
+            warp.require_every_lane()
+        },
+    );
+    Val::in_register(elected)
 }
 
 /// Orders every lane's earlier memory accesses before every lane's later ones.

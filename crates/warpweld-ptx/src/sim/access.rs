@@ -11,6 +11,12 @@ use super::{
 };
 use crate::pointer::{Memory, Mode, Ordering, Scope};
 
+/// The most that one thread loads or stores in one instruction.
+pub(crate) const MAX_ACCESS_BYTES: usize = 16;
+
+/// What each lane of a warp loads or stores.
+pub(crate) type LaneBytes = [[u8; MAX_ACCESS_BYTES]; LANES];
+
 /// The bytes that one thread accesses.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
@@ -27,7 +33,7 @@ impl Span {
         Self { memory, address, bytes, align_bytes: bytes }
     }
 
-    #[inline]
+    #[inline(always)]
     fn find<'a>(
         self,
         shared: &'a mut Region,
@@ -82,7 +88,7 @@ impl Access {
 
 impl Warp<'_> {
     /// The bytes of `span`, once the access is found to be aligned, in bounds and free of races.
-    #[inline]
+    #[inline(always)]
     pub fn access(&mut self, lane: usize, span: Span, access: Access) -> Outcome<&mut [u8]> {
         if (span.address as usize | span.bytes) & (span.align_bytes - 1) != 0 {
             let detail = format!("{span} must be aligned to {}", span.align_bytes);
@@ -94,8 +100,40 @@ impl Warp<'_> {
         self.bytes(lane, span)
     }
 
+    /// Reads `bytes` aligned bytes in each of `lanes`.
+    pub fn gather(
+        &mut self,
+        lanes: u32,
+        memory: Memory,
+        addresses: &[u64; LANES],
+        bytes: usize,
+        mode: Mode,
+    ) -> Outcome<LaneBytes> {
+        let mut gathered = LaneBytes::default();
+        // Loads are most of all accesses, and a size that the host's compiler knows halves their cost.
+        macro_rules! sized {
+            ($bytes:expr) => {
+                for lane in lanes_of(lanes) {
+                    let span = Span::aligned(memory, addresses[lane], $bytes);
+                    gathered[lane][..$bytes].copy_from_slice(self.access(
+                        lane,
+                        span,
+                        Access::Read(mode),
+                    )?);
+                }
+            };
+        }
+        match bytes {
+            4 => sized!(4),
+            8 => sized!(8),
+            16 => sized!(16),
+            _ => sized!(bytes),
+        }
+        Ok(gathered)
+    }
+
     /// The bytes of `span`, if it is in bounds.
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&mut self, lane: usize, span: Span) -> Outcome<&mut [u8]> {
         if self.find(span).is_none() {
             return Err(self.out_of_bounds(lane, span));
@@ -177,17 +215,18 @@ impl Warp<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&mut self, span: Span) -> Option<(&mut Region, Range<usize>)> {
         span.find(&mut self.block.shared, &mut self.device.memory)
     }
 
-    #[inline]
+    #[inline(always)]
     fn checks_races(&self, memory: Memory) -> bool {
         let needed = if memory == Memory::Shared { RaceChecks::Shared } else { RaceChecks::All };
         self.device.settings.race_checks >= needed
     }
 
+    #[inline(always)]
     fn check_races(&mut self, lane: usize, span: Span, access: Access) -> Outcome {
         let view = &self.state.view;
         let visitor = Visitor {
@@ -257,7 +296,7 @@ impl Warp<'_> {
             format!("an earlier launch of {}", program.entry.name)
         } else if self.block.agents.contains(&agent) {
             let warp = (agent - self.block.agents.start) as usize;
-            match usize::from(stamp.lane) {
+            match usize::from(stamp.lane()) {
                 lane @ ..LANES => format!("thread {}", warp * LANES + lane),
                 _ => format!("lanes of warp {warp}"),
             }
@@ -268,7 +307,7 @@ impl Warp<'_> {
         } else {
             "another block".into()
         };
-        format!("{who} at {}", program.sites[usize::from(stamp.site)])
+        format!("{who} at {}", program.sites[usize::from(stamp.site())])
     }
 }
 

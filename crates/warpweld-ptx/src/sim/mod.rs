@@ -7,6 +7,9 @@
 //! Races are found by happens-before, not by outcome, so one run finds them whichever order it took. Each
 //! word remembers its last write and two other accesses.
 //!
+//! Arithmetic gives a GPU's bits, but for the `_approx` functions, the payloads of NaNs, and the order
+//! and rounding of a tensor core's sums.
+//!
 //! The lanes of a warp run in step, so a lane that waits for another lane of its own warp is a deadlock.
 
 mod access;
@@ -17,15 +20,17 @@ mod registers;
 mod scheduler;
 mod settings;
 mod shadow;
+mod simd;
 mod view;
 mod warp;
 
-pub(crate) use access::{Access, Span};
+pub(crate) use access::{Access, LaneBytes, MAX_ACCESS_BYTES, Span};
 pub(crate) use clock::{Agent, Clock, Moment};
 pub use fault::{Error, Fault, FaultKind};
 pub(crate) use fault::{Outcome, Problem};
-pub(crate) use registers::{LANES, Slots, lanes_of, vectorised};
+pub(crate) use registers::{LANES, Slots, lanes_of};
 pub use settings::{Launch, RaceChecks, Settings};
+pub(crate) use simd::{multiply, narrow, vectorised, widen};
 pub(crate) use warp::{SHARED_BASE, Warp};
 
 use crate::Kernel;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Warp;
+use super::{LaneBytes, Warp};
 use crate::builder::Program;
 use crate::instruction::{Operand, Place, Register};
 use crate::isa::warp::WARP_LANES;
@@ -114,7 +114,7 @@ impl Warp<'_> {
         &mut self,
         lanes: u32,
         register: Register,
-        bytes: &[[u8; 16]; LANES],
+        bytes: &LaneBytes,
         index: usize,
         element_bytes: usize,
     ) {
@@ -130,7 +130,7 @@ impl Warp<'_> {
     pub fn read_bytes(
         &self,
         register: Register,
-        bytes: &mut [[u8; 16]; LANES],
+        bytes: &mut LaneBytes,
         index: usize,
         element_bytes: usize,
     ) {
@@ -141,17 +141,27 @@ impl Warp<'_> {
     }
 
     /// A register of any size, extended with zeros.
+    #[inline(always)]
     fn words(&self, register: Register) -> [u64; LANES] {
+        let mut words = [0; LANES];
         match register.class {
-            Class::B64 => self.read(register),
-            _ => self.read::<u32>(register).map(u64::from),
+            Class::B64 => words = self.read(register),
+            _ => words
+                .iter_mut()
+                .zip(self.read::<u32>(register))
+                .for_each(|(word, low)| *word = low.into()),
         }
+        words
     }
 
     /// The address that each lane names. It wraps at the width of its register.
     pub fn addresses(&self, Place { base, offset_bytes }: Place) -> [u64; LANES] {
         let width = if base.class == Class::B64 { u64::MAX } else { u32::MAX.into() };
-        self.words(base).map(|base| base.wrapping_add_signed(offset_bytes.into()) & width)
+        let mut addresses = self.words(base);
+        for address in &mut addresses {
+            *address = address.wrapping_add_signed(offset_bytes.into()) & width;
+        }
+        addresses
     }
 
     /// The lanes, active or not, in which a predicate holds.
@@ -166,10 +176,13 @@ impl Warp<'_> {
     }
 }
 
-fn elements<T: bytemuck::Pod>(bytes: &[[u8; 16]; LANES], index: usize) -> [T; LANES] {
-    std::array::from_fn(|lane| {
-        bytemuck::pod_read_unaligned(&bytes[lane][index * size_of::<T>()..][..size_of::<T>()])
-    })
+#[inline(always)]
+fn elements<T: Value + bytemuck::Pod>(bytes: &LaneBytes, index: usize) -> [T; LANES] {
+    let mut elements = [T::default(); LANES];
+    for (element, bytes) in elements.iter_mut().zip(bytes) {
+        *element = bytemuck::pod_read_unaligned(&bytes[index * size_of::<T>()..][..size_of::<T>()]);
+    }
+    elements
 }
 
 /// The positions of a mask's set bits, lowest first.
@@ -180,25 +193,4 @@ pub(crate) fn lanes_of(mut mask: u32) -> impl Iterator<Item = usize> {
         mask &= mask.wrapping_sub(1);
         lane
     })
-}
-
-/// Runs `work`, which should be marked `#[inline(always)]`, with the widest instructions that the host has.
-/// The results are the same either way.
-#[inline(always)]
-pub(crate) fn vectorised(work: impl FnOnce()) {
-    #[cfg(target_arch = "x86_64")]
-    {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn with_avx2(work: impl FnOnce()) {
-            work();
-        }
-        if is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c")
-        {
-            // SAFETY: the processor has the three features that the function is compiled for.
-            return unsafe { with_avx2(work) };
-        }
-    }
-    work();
 }

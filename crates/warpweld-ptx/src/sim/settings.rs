@@ -16,7 +16,7 @@ pub enum RaceChecks {
     /// Shared memory.
     Shared,
     /// Global memory too, within and between blocks and between overlapping launches. It is slower, and
-    /// takes nine bytes of the host's memory for each byte that overlapping launches touch.
+    /// takes two to nine bytes of the host's memory for each byte that overlapping launches touch.
     All,
 }
 

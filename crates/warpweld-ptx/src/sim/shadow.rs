@@ -1,11 +1,13 @@
 //! The race checker: who last accessed each word of a memory.
 
+use std::convert::Infallible;
 use std::ops::Range;
 
+use super::MAX_ACCESS_BYTES;
 use super::clock::{Agent, Clock, Moment, SEVERAL_LANES};
 
 const WORD_BYTES: usize = 4;
-const PAGE_WORDS: usize = 256;
+const PAGE_BYTES: usize = 1024;
 
 /// How an access is made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,31 +20,44 @@ pub(super) enum Manner {
     Async,
 }
 
-/// One access to one word. The default is no access.
+/// One access to one granule. The default is no access.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Stamp {
     pub moment: Moment,
-    pub site: u16,
-    pub lane: u8,
-    /// From the lowest bit: four for the bytes touched, one for a write, three for the manner.
-    flags: u8,
+    /// From the lowest bit: 4 for which bytes of a word are touched, 1 for a write, 3 for the manner, 8
+    /// for the lane and 16 for the source line.
+    details: u32,
 }
 
 impl Stamp {
-    const BYTES: u8 = 0x0F;
-    const WRITE: u8 = 0x10;
+    const BYTES: u32 = 0x0F;
+    const WRITE: u32 = 0x10;
+    const LANE: u32 = 0xFF00;
 
     pub fn new(moment: Moment, site: u16, lane: usize, write: bool, manner: Manner) -> Self {
-        let flags = if write { Self::WRITE } else { 0 } | (manner as u8) << 5;
-        Self { moment, site, lane: lane as u8, flags }
+        let how = (u32::from(write) * Self::WRITE) | (manner as u32) << 5;
+        Self { moment, details: how | (lane as u32) << 8 | u32::from(site) << 16 }
+    }
+
+    pub fn site(self) -> u16 {
+        (self.details >> 16) as u16
+    }
+
+    pub fn lane(self) -> u8 {
+        (self.details >> 8) as u8
     }
 
     pub fn writes(self) -> bool {
-        self.flags & Self::WRITE != 0
+        self.details & Self::WRITE != 0
     }
 
-    pub fn is(self, manner: Manner) -> bool {
-        self.flags >> 5 == manner as u8
+    /// The bytes, whether it writes, and the manner.
+    fn how(self) -> u8 {
+        self.details as u8
+    }
+
+    fn is(self, manner: Manner) -> bool {
+        self.how() >> 5 == manner as u8
     }
 
     fn is_atomic(self) -> bool {
@@ -50,7 +65,7 @@ impl Stamp {
     }
 
     fn touches_all_of(self, other: Self) -> bool {
-        other.flags & !self.flags & Self::BYTES == 0
+        other.details & !self.details & Self::BYTES == 0
     }
 }
 
@@ -77,9 +92,9 @@ pub(super) struct Visitor<'a> {
 }
 
 impl Visitor<'_> {
-    #[inline]
+    #[inline(always)]
     fn conflict(&self, new: Stamp, old: Stamp) -> Option<Conflict> {
-        if old.flags & new.flags & Stamp::BYTES == 0 || !(old.writes() || new.writes()) {
+        if old.details & new.details & Stamp::BYTES == 0 || !(old.writes() || new.writes()) {
             return None;
         }
         let earlier_launch = old.moment.agent < self.launch_start;
@@ -95,18 +110,18 @@ impl Visitor<'_> {
         if earlier_launch {
             return (!self.known.earlier_launches).then_some(Conflict::EarlierLaunch);
         }
-        let same_thread = old.moment.agent == new.moment.agent && old.lane == new.lane;
-        if !same_thread && !self.known.includes(old.moment, old.lane) {
+        let same_thread = old.moment.agent == new.moment.agent && old.lane() == new.lane();
+        if !same_thread && !self.known.includes(old.moment, old.lane()) {
             return Some(Conflict::Unordered);
         }
         let crosses_proxies = new.is(Manner::Async) && old.writes() && !old.is(Manner::Async);
-        (crosses_proxies && !self.known.includes_fenced(old.moment, old.lane))
+        (crosses_proxies && !self.known.includes_fenced(old.moment, old.lane()))
             .then_some(Conflict::Unfenced)
     }
 }
 
-/// Adds an access that has no conflict to a word's history.
-#[inline]
+/// Adds an access that has no conflict to a granule's history.
+#[inline(always)]
 fn remember([write, latest, older]: &mut Cell, mut new: Stamp) {
     if new.writes() {
         let supersedes = |old: Stamp| !new.is_atomic() && new.touches_all_of(old);
@@ -121,8 +136,10 @@ fn remember([write, latest, older]: &mut Cell, mut new: Stamp) {
         }
         new = replaced;
     }
-    if latest.moment == new.moment && latest.flags == new.flags {
-        new.lane = if latest.lane == new.lane { new.lane } else { SEVERAL_LANES };
+    if latest.moment == new.moment && latest.how() == new.how() {
+        if latest.lane() != new.lane() {
+            new.details = new.details & !Stamp::LANE | u32::from(SEVERAL_LANES) << 8;
+        }
     } else if latest.moment.agent != new.moment.agent
         || !new.touches_all_of(*latest)
         || latest.writes()
@@ -132,64 +149,81 @@ fn remember([write, latest, older]: &mut Cell, mut new: Stamp) {
     *latest = new;
 }
 
-/// The history of each word of a region, in pages that are made on first touch.
+/// The history of a region, in pages that are made on first touch.
 #[derive(Default)]
 pub(super) struct Shadow {
-    pages: Vec<Option<Box<[Cell; PAGE_WORDS]>>>,
+    pages: Vec<Page>,
+}
+
+/// A page has a cell for each granule. Granules start at 16 bytes, and split as far as words when a
+/// narrower access comes.
+#[derive(Clone, Default)]
+struct Page {
+    cells: Box<[Cell]>,
+}
+
+impl Page {
+    #[cold]
+    fn split(&mut self, granules: usize) {
+        let coarse = |index| self.cells.get(index * self.cells.len() / granules).copied();
+        self.cells = (0..granules).map(|index| coarse(index).unwrap_or_default()).collect();
+    }
 }
 
 impl Shadow {
-    #[inline]
-    fn cell(&mut self, word: usize) -> &mut Cell {
-        let page = word / PAGE_WORDS;
-        if page >= self.pages.len() {
-            self.pages.resize(page + 1, None);
+    /// Calls `action` on the cells of an aligned access: part of a word, or a multiple of its granule.
+    #[inline(always)]
+    fn each_cell<E>(
+        &mut self,
+        bytes: Range<usize>,
+        mut action: impl FnMut(&mut Cell) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let granules =
+            PAGE_BYTES >> bytes.len().clamp(WORD_BYTES, MAX_ACCESS_BYTES).trailing_zeros();
+        let mut at = bytes.start;
+        while at < bytes.end {
+            if at / PAGE_BYTES >= self.pages.len() {
+                self.pages.resize(at / PAGE_BYTES + 1, Page::default());
+            }
+            let page = &mut self.pages[at / PAGE_BYTES];
+            if page.cells.len() < granules {
+                page.split(granules);
+            }
+            action(&mut page.cells[at % PAGE_BYTES * page.cells.len() / PAGE_BYTES])?;
+            at += PAGE_BYTES >> page.cells.len().trailing_zeros();
         }
-        &mut self.pages[page].get_or_insert_with(blank_page)[word % PAGE_WORDS]
+        Ok(())
     }
 
     /// Checks an access to `bytes` against the earlier ones, and remembers it.
-    #[inline]
+    #[inline(always)]
     pub fn visit(
         &mut self,
         bytes: Range<usize>,
         visitor: &Visitor,
     ) -> Result<(), (Conflict, Stamp)> {
-        // An access is aligned, so it is whole words or a part of one.
         let touched = ((1 << bytes.len().min(WORD_BYTES)) - 1) << (bytes.start % WORD_BYTES);
-        let new = Stamp { flags: visitor.stamp.flags | touched, ..visitor.stamp };
-        // Neighbours mostly share a history, and so an outcome.
-        let mut neighbour: Option<(Cell, Cell)> = None;
-        for word in words(bytes) {
-            let cell = self.cell(word);
-            match &neighbour {
-                Some((before, after)) if before == cell => *cell = *after,
-                _ => {
-                    let before = *cell;
-                    for old in before {
-                        if let Some(conflict) = visitor.conflict(new, old) {
-                            return Err((conflict, old));
-                        }
+        let new = Stamp { details: visitor.stamp.details | touched, ..visitor.stamp };
+        self.each_cell(
+            bytes,
+            #[inline(always)]
+            |cell| {
+                for &old in &*cell {
+                    if let Some(conflict) = visitor.conflict(new, old) {
+                        return Err((conflict, old));
                     }
-                    remember(cell, new);
-                    neighbour = Some((before, *cell));
                 }
-            }
-        }
-        Ok(())
+                remember(cell, new);
+                Ok(())
+            },
+        )
     }
 
     /// Moves the latest write, or the latest read, of `bytes` to another moment.
     pub fn credit(&mut self, bytes: Range<usize>, write: bool, moment: Moment) {
-        words(bytes).for_each(|word| self.cell(word)[usize::from(!write)].moment = moment);
+        let Ok(()) = self.each_cell::<Infallible>(bytes, |cell| {
+            cell[usize::from(!write)].moment = moment;
+            Ok(())
+        });
     }
-}
-
-#[cold]
-fn blank_page() -> Box<[Cell; PAGE_WORDS]> {
-    Box::new([Cell::default(); PAGE_WORDS])
-}
-
-fn words(bytes: Range<usize>) -> Range<usize> {
-    bytes.start / WORD_BYTES..bytes.end.div_ceil(WORD_BYTES)
 }

@@ -144,6 +144,14 @@ on_targets! {
         integer_operators!(rig, WORDS.map(|word| u64::from(word).pow(2)));
     }
 
+    fn division_by_constants(rig) {
+        const DIVISORS: [u32; 10] = [1, 3, 6, 7, 11, 14, 641, 1_000_003, 0x8000_0001, u32::MAX];
+        let edges = |divisor: u32| [divisor - 1, divisor, u32::MAX / divisor * divisor - 1, u32::MAX / divisor * divisor, u32::MAX];
+        let dividends: Vec<_> = DIVISORS.into_iter().flat_map(edges).map(|dividend| [dividend]).collect();
+        rig.agree(&dividends, |[x]| DIVISORS.map(|divisor| x / divisor), |[x]| DIVISORS.map(|divisor| x / divisor));
+        rig.agree(&dividends, |[x]| DIVISORS.map(|divisor| x % divisor), |[x]| DIVISORS.map(|divisor| x % divisor));
+    }
+
     fn bits_and_bytes(rig) {
         rig.agree(
             &pairs(&WORDS),

@@ -30,9 +30,9 @@ fn unrolled_accesses_share_one_address() {
 }
 
 #[test]
-fn powers_of_two_need_no_division() {
+fn constant_divisors_need_no_division() {
     let ptx =
-        build(Target::Sm80, |data| data.store(thread_index() / 16 + thread_index() % 4)).ptx();
+        build(Target::Sm80, |data| data.store(thread_index() / 16 + thread_index() % 6)).ptx();
     assert!(!ptx.contains("div") && !ptx.contains("rem"), "{ptx}");
 }
 

@@ -138,7 +138,7 @@ on_targets! {
                 let (slot, source) = (step % 2, input + step * SLOT);
                 (empty + slot).wait((step / 2 + 1) % 2);
                 if bulk {
-                    when(lane.eq(0), || {
+                    when(elect_lane(), || {
                         (full + slot).arrive_expect_bytes(4 * SLOT);
                         for (start, eviction) in [(0, Eviction::First), (SLOT / 2, Eviction::Normal)] {
                             bulk_copy(ring + slot * SLOT + start, source + start, 2 * SLOT, full + slot, eviction);
@@ -154,7 +154,7 @@ on_targets! {
                 do_while(|| !(full + slot).test(step / 2 % 2));
                 (output + thread).store((output + thread).load() + (ring + slot * SLOT + thread).load());
                 sync_warp();
-                when(lane.eq(0), || (empty + slot).arrive());
+                when(elect_lane(), || (empty + slot).arrive());
             };
             if_else(warp_index().eq(4), || for_range(0, 7, 1, produce), || for_range(0, 7, 1, consume));
         });

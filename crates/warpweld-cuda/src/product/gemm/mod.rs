@@ -1,0 +1,206 @@
+//! The product for many tokens. The tensor cores limit it.
+//!
+//! A block computes one *patch* of the output at a time: one or two *sheets* of eight bands, a band
+//! for each warp, by up to 128 tokens. One warp feeds two rings, with the sheets' tiles and with the
+//! operand's panels. The others decode their bands in registers, straight into the A operand of
+//! `wgmma` (or of `mma`, on other GPUs), so the weights never exist as f16 in any memory.
+
+mod patch;
+
+use warpweld_core::{Error, Result};
+use warpweld_ptx::prelude::*;
+
+use self::patch::{Patch, Sheet};
+use super::{Finish, Product, ProductArgs};
+use crate::runtime::{KernelSpec, Properties};
+use crate::stage::{Ring, Team};
+use crate::weights::layout::CHUNK_COLUMNS;
+
+/// The warps that multiply, and so the bands in a sheet.
+const WARPS: u32 = 8;
+/// The bytes of one token in one panel.
+const LINE_BYTES: u32 = 2 * CHUNK_COLUMNS as u32;
+
+/// The kernel. Its blocks stay resident and take patches in turn.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Gemm {
+    product: Product,
+    /// The rows that the operand's panels have room for.
+    panel_rows: u32,
+    sheets: u32,
+    patch_tokens: u32,
+    weight_ring_bytes: u32,
+    panel_ring_bytes: u32,
+}
+
+impl Gemm {
+    /// The most tokens in a patch. Panels have room for a multiple of it.
+    pub const MOST_PATCH_TOKENS: u32 = 128;
+
+    /// Picks the patch that should finish `tokens` soonest on a device.
+    pub fn choose(
+        product: Product,
+        tokens: u32,
+        panel_rows: u32,
+        device: &Properties,
+    ) -> Result<Self> {
+        let shapes =
+            (product.terms() as u32..=2).flat_map(|sheets| [16, 32, 64, 128].map(|n| (sheets, n)));
+        let fitted = shapes.filter_map(|(sheets, patch_tokens)| {
+            let product = product.clone();
+            let (weight_ring_bytes, panel_ring_bytes) = (0, 0);
+            Self { product, panel_rows, sheets, patch_tokens, weight_ring_bytes, panel_ring_bytes }
+                .with_rings(device)
+        });
+        fitted.min_by_key(|gemm| gemm.cycles(tokens, device)).ok_or_else(|| {
+            Error::Unsupported(format!(
+                "{} does not fit this GPU's shared memory",
+                product.name("gemm")
+            ))
+        })
+    }
+
+    /// Divides shared memory between the rings, if there is enough.
+    fn with_rings(self, device: &Properties) -> Option<Self> {
+        let budget = device.shared_bytes_per_block as u32 - 2 * Ring::SIGNAL_BYTES;
+        let (weights, panel) = (self.stride_bytes(), self.patch_tokens * LINE_BYTES);
+        let strides =
+            (budget / 2 / weights).max(if budget >= 2 * weights + 3 * panel { 2 } else { 1 });
+        let panels = budget.checked_sub(strides * weights)? / panel;
+        // Without `setmaxnreg`, a thread has too few registers for the largest patch.
+        let sums = self.sheets * self.patch_tokens / 2;
+        (panels >= 2 && (sums <= 64 || device.target.has(Feature::Wgmma))).then_some(Self {
+            weight_ring_bytes: strides * weights,
+            panel_ring_bytes: panels * panel,
+            ..self
+        })
+    }
+
+    /// A rough time for each chunk of columns: waves of patches, each as slow as its slowest unit.
+    fn cycles(&self, tokens: u32, device: &Properties) -> u32 {
+        let tensor_cores = self.sheets * self.patch_tokens * 4;
+        let decoding = self.sheets * 200 + 100;
+        let loading = (self.sheets * 4608 + self.patch_tokens * LINE_BYTES) / 32;
+        let waves = self.patches(tokens).div_ceil(device.multiprocessors as u32);
+        waves * (tensor_cores.max(decoding).max(loading) + 50)
+    }
+
+    /// The blocks to launch.
+    pub fn blocks(&self, tokens: u32, device: &Properties) -> u32 {
+        self.patches(tokens).min(device.multiprocessors as u32)
+    }
+
+    fn patches(&self, tokens: u32) -> u32 {
+        let strips: u32 = self.groups().iter().map(|parts| self.strips(parts)).sum();
+        strips * tokens.div_ceil(self.patch_tokens)
+    }
+
+    /// The kinds of patch: for each, the part that each sheet is from.
+    fn groups(&self) -> Vec<Vec<usize>> {
+        match self.product.finish {
+            Finish::SwiGlu => vec![vec![0, 1]],
+            _ => {
+                (0..self.product.parts.len()).map(|part| vec![part; self.sheets as usize]).collect()
+            }
+        }
+    }
+
+    /// The bands of the output in a patch.
+    fn strip_bands(&self) -> u32 {
+        WARPS * self.sheets / self.product.terms() as u32
+    }
+
+    /// The patches that cover a group's outputs for one run of tokens.
+    fn strips(&self, parts: &[usize]) -> u32 {
+        self.product.parts[parts[0]].bands().div_ceil(self.strip_bands())
+    }
+
+    /// The columns that a group's sheets are fetched by: the widest of their tiles.
+    fn stride_columns(&self, parts: &[usize]) -> u32 {
+        parts.iter().map(|&part| self.product.parts[part].tile_columns()).max().unwrap_or(0)
+    }
+
+    /// The bytes of one band of `part` in one stride of a group.
+    fn piece_bytes(&self, parts: &[usize], part: usize) -> u32 {
+        let part = self.product.parts[part];
+        self.stride_columns(parts) / part.tile_columns() * part.tile_bytes()
+    }
+
+    /// The most bytes of weights in one stride.
+    fn stride_bytes(&self) -> u32 {
+        let bytes = |parts: &Vec<_>| parts.iter().map(|&part| self.piece_bytes(parts, part)).sum();
+        WARPS * self.groups().iter().map(bytes).max().unwrap_or(0u32)
+    }
+
+    /// Runs `body` for each of this block's patches. Neighbouring blocks share their weights.
+    fn each_patch(&self, args: &ProductArgs<Traced>, body: impl Fn(&Patch)) {
+        let (token_runs, blocks) = (args.tokens.div_ceil(self.patch_tokens), grid_blocks(Axis::X));
+        let number = Var::new(block_index(Axis::X));
+        for parts in self.groups() {
+            let patches = token_runs * self.strips(&parts);
+            repeat_while(
+                || number.get().lt(patches),
+                || {
+                    let first_band = number.get() / token_runs * self.strip_bands();
+                    let sheet = |(&part, index)| Sheet {
+                        part,
+                        first_band: first_band + index * WARPS % self.strip_bands(),
+                        piece_bytes: self.piece_bytes(&parts, part),
+                    };
+                    body(&Patch {
+                        gemm: self,
+                        args,
+                        sheets: parts.iter().zip(0u32..).map(sheet).collect(),
+                        stride_columns: self.stride_columns(&parts),
+                        first_token: number.get() % token_runs * self.patch_tokens,
+                    });
+                    number.update(|number| number + blocks);
+                },
+            );
+            number.update(|number| number - patches);
+        }
+    }
+}
+
+impl KernelSpec for Gemm {
+    type Args = ProductArgs;
+
+    fn build(&self, target: Target) -> Kernel {
+        // Registers move between whole warpgroups, so there the filling warp brings three idle ones.
+        let warpgroups = target.has(Feature::Wgmma);
+        let warps = WARPS + if warpgroups { 4 } else { 1 };
+        let name = self.product.name(&format!("gemm{}x{}", self.sheets, self.patch_tokens));
+        Kernel::build(Entry::new(name, target, warps * WARP_LANES), |args: ProductArgs<Traced>| {
+            launch_dependents();
+            let mut shared = SharedMemory::new();
+            let panels = shared.allocate_aligned(self.panel_ring_bytes, SwizzledTile::ALIGN_BYTES);
+            let weights = shared.allocate(self.weight_ring_bytes);
+            let panels = Ring::new(&mut shared, panels, self.panel_ring_bytes, WARPS);
+            let weights = Ring::new(&mut shared, weights, self.weight_ring_bytes, WARPS);
+            sync_block();
+            wait_for_previous_launch();
+            let team = Team::first(WARPS);
+            if_else(
+                team.warp.ge(WARPS),
+                || {
+                    if warpgroups {
+                        shrink_registers(40);
+                    }
+                    when(team.warp.eq(WARPS), || {
+                        let rings =
+                            [weights, panels].map(|ring| ring.filler(None, Eviction::Normal));
+                        self.each_patch(&args, |patch| patch.fill(rings));
+                        rings[1].finish();
+                    });
+                },
+                || {
+                    if warpgroups {
+                        grow_registers(232);
+                    }
+                    let rings = [weights, panels].map(Ring::drainer);
+                    self.each_patch(&args, |patch| patch.compute(team, rings));
+                },
+            );
+        })
+    }
+}

@@ -1,0 +1,213 @@
+//! One patch of the output: fetching its inputs, multiplying them, and writing it.
+
+use warpweld_ptx::prelude::*;
+
+use super::{Gemm, LINE_BYTES, WARPS};
+use crate::product::{Finish, ProductArgs, swiglu};
+use crate::stage::{Drainer, Filler, Operand, OperandLayout, Team};
+use crate::weights::layout::{BAND_ROWS, CHUNK_COLUMNS, Layout};
+use crate::weights::tile::{CHUNK_STEPS, Chunk, Tile};
+
+/// Eight neighbouring bands of one part.
+pub struct Sheet {
+    pub part: usize,
+    pub first_band: Val<u32>,
+    /// The bytes of one band in one stride.
+    pub piece_bytes: u32,
+}
+
+pub struct Patch<'a> {
+    pub gemm: &'a Gemm,
+    pub args: &'a ProductArgs<Traced>,
+    pub sheets: Vec<Sheet>,
+    /// The columns that the sheets are fetched by.
+    pub stride_columns: u32,
+    pub first_token: Val<u32>,
+}
+
+/// A warp's sums for one band: four for each eight tokens, laid out as [`mma`] has them.
+type Sums = Vec<[Var<f32>; 4]>;
+
+impl Patch<'_> {
+    fn each_stride(&self, body: impl FnOnce(Val<u32>)) {
+        for_range_rolled(0u32, self.gemm.product.columns / self.stride_columns, 1u32, body);
+    }
+
+    fn stride_chunks(&self) -> u32 {
+        self.stride_columns / CHUNK_COLUMNS as u32
+    }
+
+    fn panel_bytes(&self) -> u32 {
+        self.gemm.patch_tokens * LINE_BYTES
+    }
+
+    fn operand(&self, start: Ptr<Global, F16x2>) -> Operand {
+        Operand { layout: OperandLayout::Panels { rows: self.gemm.panel_rows }, start }
+    }
+
+    /// The filling warp's half.
+    pub fn fill(&self, [weights, panels]: [Filler; 2]) {
+        let product = &self.gemm.product;
+        self.each_stride(|stride| {
+            for sheet in &self.sheets {
+                // A sheet that hangs over the matrix's edge repeats the last band.
+                let last_band = product.parts[sheet.part].bands() - 1;
+                weights.push(WARPS, sheet.piece_bytes.into(), |warp| {
+                    let band = (sheet.first_band + warp).min(last_band);
+                    product.band(self.args, sheet.part, band) + stride * sheet.piece_bytes
+                });
+            }
+            for_range_rolled(0u32, self.stride_columns, CHUNK_COLUMNS as u32, |column| {
+                let column = stride * self.stride_columns + column;
+                let panel = self.operand(self.args.operand).pair(self.first_token, column);
+                panels.push(1, self.panel_bytes().into(), |_| panel.cast());
+            });
+        });
+    }
+
+    /// The team's half.
+    pub fn compute(&self, team: Team, [weights, panels]: [Drainer; 2]) {
+        let parts = self.sheets.iter().map(|sheet| self.gemm.product.parts[sheet.part]);
+        let layouts: Vec<_> = parts.clone().map(|part| Layout::of(part.ty)).collect();
+        let zeros = |_| (0..self.gemm.patch_tokens / 8).map(|_| Var::array(0.0f32)).collect();
+        let sums: Vec<Sums> = self.sheets.iter().map(zeros).collect();
+        let asynchronous = target().has(Feature::Wgmma);
+        self.each_stride(|stride| {
+            let take = |sheet: &Sheet| {
+                weights.take(WARPS * sheet.piece_bytes) + team.warp * sheet.piece_bytes
+            };
+            let pieces: Vec<_> = self.sheets.iter().map(take).collect();
+            let mut tiles: Vec<Option<Tile<Shared>>> = pieces.iter().map(|_| None).collect();
+            for number in 0..self.stride_chunks() {
+                let mut chunks = Vec::new();
+                for (index, (layout, part)) in layouts.iter().zip(parts.clone()).enumerate() {
+                    let (tile, chunk) =
+                        (number / layout.chunks() as u32, number % layout.chunks() as u32);
+                    if chunk == 0 {
+                        let start = pieces[index] + tile * part.tile_bytes();
+                        tiles[index] = Some(Tile::open(layout, start, team.lane));
+                    }
+                    chunks.extend(tiles[index].as_ref().map(|tile| tile.chunk(chunk)));
+                }
+                let panel = panels.take(self.panel_bytes()).cast();
+                if asynchronous {
+                    let follows = if number > 0 { true.into() } else { stride.gt(0) };
+                    multiply_by_warpgroup(&sums, &chunks, panel, || {
+                        when(follows, || panels.release())
+                    });
+                } else {
+                    multiply_by_warp(&sums, &chunks, panel, team.lane);
+                    panels.release();
+                }
+            }
+            pieces.iter().for_each(|_| weights.release());
+        });
+        if asynchronous {
+            wgmma_wait(0);
+            panels.release();
+        }
+        self.finish(team, &sums);
+    }
+
+    fn finish(&self, team: Team, sums: &[Sums]) {
+        let product = &self.gemm.product;
+        let terms = product.terms();
+        for (sheets, sums) in self.sheets.chunks(terms).zip(sums.chunks(terms)) {
+            let (part, band) = (sheets[0].part, sheets[0].first_band + team.warp);
+            when(band.lt(product.parts[part].bands()), || {
+                for half in 0..2 {
+                    let first_row =
+                        (band + product.place_of(part).1) * BAND_ROWS as u32 + half as u32 * 8;
+                    let totals = |term: usize| {
+                        let bias = product.bias(self.args, term, first_row + team.lane / 4);
+                        let total =
+                            move |sum: Var<f32>| sum.get().fma(self.args.operand_unit, bias);
+                        sums[term].iter().map(move |sums| [0, 1].map(|i| total(sums[2 * half + i])))
+                    };
+                    match product.finish {
+                        Finish::SwiGlu => {
+                            self.write_swiglu(team.lane, first_row, totals(0).zip(totals(1)))
+                        }
+                        _ => self.write_floats(team.lane, first_row, totals(0)),
+                    }
+                }
+            });
+        }
+    }
+
+    /// Writes eight rows. A lane has one of them, for two of each eight tokens.
+    fn write_floats(
+        &self,
+        lane: Val<u32>,
+        first_row: Val<u32>,
+        totals: impl Iterator<Item = [Val<f32>; 2]>,
+    ) {
+        let (product, row) = (&self.gemm.product, first_row + lane / 4);
+        let first_token = self.first_token + lane % 4 * 2;
+        let start = self.args.output + first_token.mul_wide(product.outputs()) + row;
+        let tokens = select(row.lt(product.outputs()), self.args.tokens, 0u32).max(first_token)
+            - first_token;
+        for (total, i) in totals.flatten().zip(0u32..) {
+            let token = i / 2 * 8 + i % 2;
+            let at = start + token as usize * product.outputs() as usize;
+            match product.finish {
+                // Each element has one addend, so the result does not depend on timing.
+                Finish::Add => when(tokens.gt(token), || at.reduce_add(total)),
+                _ => at.store_if(tokens.gt(token), total),
+            }
+        }
+    }
+
+    /// Writes eight columns of the next operand. Its panels have room for the whole patch.
+    fn write_swiglu(
+        &self,
+        lane: Val<u32>,
+        first_row: Val<u32>,
+        totals: impl Iterator<Item = ([Val<f32>; 2], [Val<f32>; 2])>,
+    ) {
+        let next = self.operand(self.args.output.cast());
+        let start = next.pair(self.first_token + lane / 4, first_row + lane % 4 * 2);
+        for ((gate, up), eight) in totals.zip(0u32..) {
+            let by_token = Val::pack(swiglu(gate[0], up[0]), swiglu(gate[1], up[1]));
+            start.add_bytes(eight * 8 * LINE_BYTES).store(transpose_matrix(by_token));
+        }
+    }
+}
+
+/// Multiplies a chunk with `wgmma`, decoding each step while the last one runs. Calls `earlier_done`
+/// once the products of the chunk before have ended.
+fn multiply_by_warpgroup(
+    sums: &[Sums],
+    chunks: &[Chunk],
+    panel: Ptr<Shared, f16>,
+    earlier_done: impl Fn(),
+) {
+    let panel = SwizzledTile::new(panel);
+    for step in 0..CHUNK_STEPS {
+        let weights: Vec<_> = chunks.iter().map(|chunk| chunk.step(step)).collect();
+        wgmma_fence();
+        for (sums, weights) in sums.iter().zip(weights) {
+            wgmma(sums.as_flattened(), weights, panel.k_step(step as u32), true);
+        }
+        wgmma_commit();
+        wgmma_wait(1);
+        if step == 0 {
+            earlier_done();
+        }
+    }
+}
+
+fn multiply_by_warp(sums: &[Sums], chunks: &[Chunk], panel: Ptr<Shared, f16>, lane: Val<u32>) {
+    for step in 0..CHUNK_STEPS {
+        let weights: Vec<_> = chunks.iter().map(|chunk| chunk.step(step)).collect();
+        let line = panel
+            + SwizzledTile::index(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8 + step as u32 * 16);
+        for eight in (0..sums[0].len()).step_by(2) {
+            let b = load_matrices(line.add_bytes(eight as u32 * 8 * LINE_BYTES));
+            for (sums, &weights) in sums.iter().zip(&weights) {
+                mma(sums[eight], weights, [b[0], b[1]]);
+                mma(sums[eight + 1], weights, [b[2], b[3]]);
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The product for a few tokens, as a kernel of its own.
+
+mod stage;
+
+pub use stage::{GemvStage, Input};
+use warpweld_core::{Error, Result};
+use warpweld_ptx::prelude::*;
+
+use super::{Product, ProductArgs};
+use crate::runtime::{KernelSpec, Properties};
+use crate::stage::{Handoff, Ring, Team};
+
+/// The warps that multiply. One more fills the ring.
+const WARPS: u32 = 8;
+/// The parcels that a block keeps on their way.
+const PARCELS_IN_FLIGHT: u32 = 2;
+/// The shared memory that the system keeps for each block.
+const SYSTEM_BYTES: u32 = 1024;
+
+/// The kernel, with one block a multiprocessor.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Gemv {
+    /// The work.
+    pub stage: GemvStage,
+    ring_bytes: u32,
+    /// Whether it leaves half the multiprocessor to the next kernel, whose ring then fills early.
+    overlaps: bool,
+}
+
+impl Gemv {
+    /// Shapes the kernel for a device. If `normed`, it applies the norm itself, to one token.
+    pub fn choose(
+        product: Product,
+        tokens: u32,
+        normed: bool,
+        device: &Properties,
+    ) -> Result<Self> {
+        let whole = device.shared_bytes_per_block as u32;
+        let half = device.shared_bytes_per_multiprocessor as u32 / 2 - SYSTEM_BYTES;
+        let most_blocks = device.multiprocessors as u32;
+        let input = if normed { Input::Normed } else { Input::Staged };
+        let fed = GemvStage { product, tokens, input, warps: WARPS, most_blocks };
+        let direct = GemvStage { input: if normed { input } else { Input::Direct }, ..fed.clone() };
+        // In order of preference: the stage, whether it overlaps, and the parcels that must fit.
+        let choices = [(&fed, true, 3), (&fed, false, 3), (&direct, false, 1)];
+        let fit = choices.into_iter().find_map(|(stage, overlaps, parcels)| {
+            let budget = if overlaps { half } else { whole };
+            let ring_bytes =
+                budget.checked_sub(stage.scratch_bytes() + Ring::SIGNAL_BYTES + 128)?;
+            let possible = !overlaps || device.target.has(Feature::DependentLaunch);
+            let fits = possible && ring_bytes >= parcels * stage.parcel_bytes();
+            fits.then(|| Self { stage: stage.clone(), ring_bytes: ring_bytes / 16 * 16, overlaps })
+        });
+        fit.ok_or_else(|| {
+            let columns = fed.product.columns;
+            Error::Unsupported(format!(
+                "rows of {columns} values do not fit this GPU's shared memory"
+            ))
+        })
+    }
+}
+
+impl KernelSpec for Gemv {
+    type Args = ProductArgs;
+
+    fn build(&self, target: Target) -> Kernel {
+        let stage = &self.stage;
+        let entry = Entry::new(stage.product.name("gemv"), target, (stage.warps + 1) * WARP_LANES)
+            .with_min_blocks(if self.overlaps { 2 } else { 1 });
+        Kernel::build(entry, |args: ProductArgs<Traced>| {
+            launch_dependents();
+            let mut shared = SharedMemory::new();
+            let start = shared.allocate_aligned(self.ring_bytes, 128);
+            let ring = Ring::new(&mut shared, start, self.ring_bytes, stage.warps);
+            sync_block();
+            let (team, block) = (Team::first(stage.warps), block_index(Axis::X));
+            if_else(
+                team.warp.eq(stage.warps),
+                || {
+                    let filler = ring.filler(Some(PARCELS_IN_FLIGHT), Eviction::First);
+                    stage.fill(filler, &args, block);
+                    filler.finish();
+                },
+                || stage.run((team, shared, Handoff::Launch), ring.drainer(), &args, block),
+            );
+        })
+    }
+}

@@ -1,0 +1,334 @@
+//! The product for a few tokens, as a stage. Reading the weights limits it.
+//!
+//! A block owns a run of the output's bands, and so one run of bytes in each matrix. Those come
+//! through the ring, and the team's warps take their tiles in turn. A warp keeps its sums in registers
+//! until it leaves a band; the team adds the warps' sums once a *round* of bands is done.
+
+use warpweld_ptx::prelude::*;
+
+use crate::norm::NormStage;
+use crate::product::{Finish, Part, Product, ProductArgs, swiglu};
+use crate::stage::{Drainer, Filler, Handoff, Operand, OperandLayout, Team};
+use crate::weights::layout::{BAND_ROWS, Layout};
+use crate::weights::tile::{CHUNK_STEPS, Tile};
+
+const ROWS: u32 = BAND_ROWS as u32;
+
+/// About how many bytes a warp takes from one parcel: enough to hide the cost of taking it.
+const WARP_PARCEL_BYTES: u32 = 2304;
+
+/// Where the operand comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Input {
+    /// Each block normalises the residual stream for itself. For one token.
+    Normed,
+    /// Each block first copies the operand to shared memory.
+    Staged,
+    /// The operand is too large for that, and is read as it is needed.
+    Direct,
+}
+
+/// A product, shaped for the kernel that it runs in.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct GemvStage {
+    /// What it computes.
+    pub product: Product,
+    /// The number of tokens: 1, 2, 4 or 8.
+    pub tokens: u32,
+    /// Where the operand comes from.
+    pub input: Input,
+    /// The warps in the team.
+    pub warps: u32,
+    /// The most blocks that may share the work.
+    pub most_blocks: u32,
+}
+
+/// Some neighbouring bands of the output.
+#[derive(Clone, Copy)]
+struct Bands {
+    first: Val<u32>,
+    end: Val<u32>,
+}
+
+/// The tiles of one part that a round covers.
+struct Run {
+    part: Part,
+    start: Ptr<Global, u8>,
+    tiles: Val<u32>,
+    /// The index of its first band among the round's partial sums.
+    first_sum: Val<u32>,
+}
+
+impl GemvStage {
+    fn block_bands(&self) -> u32 {
+        self.product.bands().div_ceil(self.most_blocks)
+    }
+
+    /// The blocks that have work. All but the last have the same amount.
+    pub fn blocks(&self) -> u32 {
+        self.product.bands().div_ceil(self.block_bands())
+    }
+
+    /// The bands in a round: few enough that each thread finishes one pair of outputs at most.
+    fn round_bands(&self) -> u32 {
+        let most = (self.warps * WARP_LANES / (self.tokens * ROWS / 2)).min(16);
+        self.block_bands().div_ceil(self.block_bands().div_ceil(most))
+    }
+
+    fn parcel_tiles(&self, part: Part) -> u32 {
+        self.warps * (WARP_PARCEL_BYTES / part.tile_bytes()).max(1)
+    }
+
+    /// The size of the largest parcel.
+    pub fn parcel_bytes(&self) -> u32 {
+        let bytes = |&part: &Part| self.parcel_tiles(part) * part.tile_bytes();
+        self.product.parts.iter().map(bytes).max().unwrap_or(0)
+    }
+
+    /// The words of the operand.
+    pub fn operand_words(&self) -> u32 {
+        self.tokens * self.product.columns / 2
+    }
+
+    /// The partial sums, by term, band, warp, token and row.
+    fn partial_sums(&self) -> u32 {
+        self.product.terms() as u32 * self.round_bands() * self.warps * self.tokens * ROWS
+    }
+
+    /// The scratch that [`run`](Self::run) takes.
+    pub fn scratch_bytes(&self) -> u32 {
+        let operand_words = if self.input == Input::Direct { 0 } else { self.operand_words() };
+        4 * (self.partial_sums() + operand_words + self.warps)
+    }
+
+    fn each_round(&self, block: Val<u32>, body: impl FnOnce(Bands)) {
+        let (block_bands, round_bands) = (self.block_bands(), self.round_bands());
+        let start = block * block_bands;
+        let end = (start + block_bands).min(self.product.bands());
+        let round = |first: Val<u32>| body(Bands { first, end: (first + round_bands).min(end) });
+        if round_bands == block_bands {
+            round(start);
+        } else {
+            for_range_rolled(start, end, round_bands, round);
+        }
+    }
+
+    fn runs(&self, args: &ProductArgs<Traced>, round: Bands) -> Vec<Run> {
+        let run = |(index, &part): (usize, &Part)| {
+            let (term, part_first) = self.product.place_of(index);
+            let first = round.first.max(part_first);
+            let bands = round.end.min(part_first + part.bands()).max(first) - first;
+            Run {
+                part,
+                start: self.product.band(args, index, first - part_first),
+                tiles: bands * (self.product.columns / part.tile_columns()),
+                first_sum: first - round.first + term as u32 * self.round_bands(),
+            }
+        };
+        self.product.parts.iter().enumerate().map(run).collect()
+    }
+
+    /// Calls `body` with the first tile and the number of tiles of each parcel.
+    fn each_parcel(&self, run: &Run, body: impl FnOnce(Val<u32>, Val<u32>)) {
+        let most = self.parcel_tiles(run.part);
+        for_range_rolled(0u32, run.tiles, most, |first| body(first, (run.tiles - first).min(most)));
+    }
+
+    /// The filling warp's half of the stage, for one of [`blocks`](Self::blocks).
+    pub fn fill(&self, ring: Filler, args: &ProductArgs<Traced>, block: Val<u32>) {
+        self.each_round(block, |round| {
+            for run in self.runs(args, round) {
+                let tile_bytes = run.part.tile_bytes();
+                self.each_parcel(&run, |first, tiles| {
+                    ring.push(1, tiles * tile_bytes, |_| run.start + first * tile_bytes);
+                });
+            }
+        });
+    }
+
+    /// The team's half of the stage, for one of [`blocks`](Self::blocks).
+    pub fn run(
+        &self,
+        (team, mut scratch, handoff): (Team, SharedMemory, Handoff),
+        ring: Drainer,
+        args: &ProductArgs<Traced>,
+        block: Val<u32>,
+    ) {
+        let layout = OperandLayout::Fragments { rows: self.tokens };
+        let sums = scratch.allocate(self.partial_sums());
+        let work = Work { stage: self, team, handoff, ring, args, sums };
+        if self.input == Input::Direct {
+            handoff.wait();
+            return work.rounds(Operand { layout, start: args.operand }, block);
+        }
+        let operand = Operand { layout, start: scratch.allocate(self.operand_words()) };
+        if self.input == Input::Normed {
+            let norm = NormStage::prepare(team, self.product.columns, args.norm);
+            handoff.wait();
+            norm.run(&mut scratch, handoff, args.residual, (operand, 0.into()));
+        } else {
+            handoff.wait();
+            for items in team.deal(self.operand_words() / 4).chunks(8) {
+                let places: Vec<_> =
+                    items.iter().map(|&(has, i)| (has, args.operand + i * 4)).collect();
+                for (&(has, i), words) in items.iter().zip(handoff.read::<_, 4>(&places)) {
+                    (operand.start + i * 4).store_n_if(has, words);
+                }
+            }
+        }
+        team.sync();
+        work.rounds(operand, block);
+    }
+}
+
+/// The stage while it runs.
+struct Work<'a> {
+    stage: &'a GemvStage,
+    team: Team,
+    handoff: Handoff,
+    ring: Drainer,
+    args: &'a ProductArgs<Traced>,
+    sums: Ptr<Shared, f32>,
+}
+
+/// The two neighbouring outputs that a thread finishes in a round.
+struct Outputs {
+    exist: Val<bool>,
+    /// Their band in the round.
+    band: Val<u32>,
+    token: Val<u32>,
+    row: Val<u32>,
+    /// For each term, what is added to the sums: the bias and the residual stream.
+    addends: Vec<[Val<f32>; 2]>,
+}
+
+impl Work<'_> {
+    fn rounds<S: Space>(&self, operand: Operand<S>, block: Val<u32>) {
+        let stage = self.stage;
+        stage.each_round(block, |round| {
+            let outputs = self.claim_outputs(round);
+            stage.runs(self.args, round).iter().for_each(|run| self.multiply(run, operand));
+            self.team.sync();
+            self.finish(&outputs);
+            if stage.round_bands() < stage.block_bands() {
+                self.team.sync();
+            }
+        });
+    }
+
+    /// Loads the addends early, so that the products hide the trip to memory.
+    fn claim_outputs(&self, round: Bands) -> Outputs {
+        let GemvStage { product, tokens, .. } = self.stage;
+        let (pair, slot) = (self.team.thread % (ROWS / 2), self.team.thread / (ROWS / 2));
+        let (band, token) = (slot / *tokens, slot % *tokens);
+        let row = (round.first + band) * ROWS + pair * 2;
+        let exist = (round.first + band).lt(round.end) & row.lt(product.outputs());
+        let bias = |term| [row, row + 1].map(|row| product.bias(self.args, term, row));
+        let mut addends: Vec<_> = (0..product.terms()).map(bias).collect();
+        if product.finish == Finish::Add {
+            let at = self.args.residual + (token * product.outputs() + row);
+            let residual = self.handoff.read::<f32, 2>(&[(exist, at)])[0];
+            addends[0] = [0, 1].map(|i| match product.bias {
+                true => addends[0][i] + residual[i],
+                false => residual[i],
+            });
+        }
+        Outputs { exist, band, token, row, addends }
+    }
+
+    /// Where `warp`'s sums for one band start.
+    fn sums_of(&self, band: Val<u32>, warp: Val<u32>) -> Ptr<Shared, f32> {
+        self.sums + (band * self.stage.warps + warp) * (self.stage.tokens * ROWS)
+    }
+
+    fn multiply<S: Space>(&self, run: &Run, operand: Operand<S>) {
+        let (stage, Team { warp, lane, .. }) = (self.stage, self.team);
+        let (layout, tile_bytes) = (Layout::of(run.part.ty), run.part.tile_bytes());
+        let band_tiles = stage.product.columns / run.part.tile_columns();
+        let fragments = operand.pair(lane / 4 % stage.tokens, lane % 4 * 2);
+        // Two chains of sums, so that one `mma` need not wait for the last.
+        let sums = [Var::array(0.0f32), Var::array(0.0f32)];
+        stage.each_parcel(run, |first, tiles| {
+            let parcel = self.ring.take(tiles * tile_bytes);
+            for_range_rolled(warp, tiles, stage.warps, |index| {
+                let (band, place) = ((first + index) / band_tiles, (first + index) % band_tiles);
+                let tile = Tile::open(&layout, parcel + index * tile_bytes, lane);
+                let fragments = fragments + place * (run.part.tile_columns() * stage.tokens / 2);
+                for number in 0..layout.chunks() {
+                    let chunk = tile.chunk(number as u32);
+                    for step in (0..CHUNK_STEPS).step_by(2) {
+                        let words = (number * CHUNK_STEPS + step) as u32 * 8 * stage.tokens;
+                        let b = (fragments + words).load_n::<4>();
+                        mma(sums[0], chunk.step(step), [b[0], b[1]]);
+                        mma(sums[1], chunk.step(step + 1), [b[2], b[3]]);
+                    }
+                }
+                when((place + stage.warps).ge(band_tiles), || {
+                    self.hand_in(sums, self.sums_of(run.first_sum + band, place % stage.warps));
+                });
+            });
+            self.ring.release();
+        });
+    }
+
+    /// Moves a warp's sums for one band to shared memory.
+    fn hand_in(&self, sums: [[Var<f32>; 4]; 2], to: Ptr<Shared, f32>) {
+        let (lane, tokens) = (self.team.lane, self.stage.tokens);
+        for i in (0..4).filter(|i| i % 2 < tokens) {
+            let (token, row) = (lane % 4 * 2 + i % 2, lane / 4 + i / 2 * 8);
+            let sum = sums[0][i as usize].get() + sums[1][i as usize].get();
+            (to + (token * ROWS + row)).store_if(token.lt(tokens), sum);
+        }
+        sums.as_flattened().iter().for_each(|sum| sum.set(0.0f32));
+    }
+
+    /// Adds up the warps' sums of one term.
+    fn total(&self, outputs: &Outputs, term: usize) -> [Val<f32>; 2] {
+        let GemvStage { product, warps, .. } = self.stage;
+        // A band with fewer tiles than there are warps has fewer sums.
+        let mut band_tiles = Val::from(*warps);
+        for (index, part) in product.parts.iter().enumerate() {
+            let (part_term, first_band) = product.place_of(index);
+            if part_term == term {
+                let tiles = (product.columns / part.tile_columns()).min(*warps);
+                let reached =
+                    if first_band == 0 { true.into() } else { outputs.row.ge(first_band * ROWS) };
+                let same = band_tiles.constant() == Some(tiles);
+                band_tiles = if same { band_tiles } else { select(reached, tiles, band_tiles) };
+            }
+        }
+        let band = outputs.band + term as u32 * self.stage.round_bands();
+        let of_warp = |warp: u32| {
+            let at = self.sums_of(band, warp.into()) + (outputs.token * ROWS + outputs.row % ROWS);
+            at.load_n_if::<2>(band_tiles.gt(warp), 0.0f32)
+        };
+        let sums: Vec<_> = (0..*warps).map(of_warp).collect();
+        [0, 1].map(|i| {
+            let sum =
+                sums.iter().map(|sums| sums[i]).reduce(|a, b| a + b).expect("a team has warps");
+            sum.fma(self.args.operand_unit, outputs.addends[term][i])
+        })
+    }
+
+    fn finish(&self, outputs: &Outputs) {
+        let (GemvStage { product, tokens, .. }, &Outputs { token, row, .. }) =
+            (self.stage, outputs);
+        when(outputs.exist, || {
+            let (totals, width) = (self.total(outputs, 0), product.outputs());
+            if product.finish == Finish::SwiGlu {
+                let up = self.total(outputs, 1);
+                let pair = Val::pack(swiglu(totals[0], up[0]), swiglu(totals[1], up[1]));
+                let layout = OperandLayout::Fragments { rows: *tokens };
+                let next = Operand { layout, start: self.args.output.cast() };
+                return self.handoff.write(true, next.pair(token, row), [pair]);
+            }
+            let at = self.args.output + (token * width + row);
+            if width.is_multiple_of(2) {
+                self.handoff.write(true, at, totals);
+            } else {
+                self.handoff.write(true, at, [totals[0]]);
+                self.handoff.write((row + 1).lt(width), at + 1u32, [totals[1]]);
+            }
+        });
+    }
+}

@@ -1,0 +1,72 @@
+//! How one step's activations reach the next.
+
+use warpweld_ptx::prelude::*;
+
+/// A word that has not been written yet. It is a NaN as an f32 and as two f16s, but not the one that
+/// arithmetic and conversions give, whose sign bit is clear.
+pub const UNWRITTEN: u32 = u32::MAX;
+
+/// Some seconds' worth of polls. A producer that takes longer has failed.
+const MOST_POLLS: u32 = 1 << 22;
+
+/// The link between a stage and the steps before and after it.
+///
+/// A stage first does all that needs no activation, then calls [`wait`](Self::wait) once. From then
+/// on it may [`read`](Self::read) its input and [`write`](Self::write) its output, and no other
+/// access to activations is sound.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Handoff {
+    /// Each step is a launch, which may start while the one before it still runs.
+    Launch,
+    /// The steps share a kernel. Each has an output of its own that starts as [`UNWRITTEN`], and
+    /// its readers poll the data itself. That orders nothing else.
+    Poll,
+}
+
+impl Handoff {
+    /// Waits until the input may be read and the output written.
+    pub fn wait(self) {
+        if self == Self::Launch {
+            wait_for_previous_launch();
+        }
+    }
+
+    /// Reads `N` words at each of `places` whose flag is set, and gives zeros for the others. One
+    /// call costs one trip to memory, so ask for everything at once. `T` is 32 bits wide.
+    pub fn read<T: Scalar, const N: usize>(
+        self,
+        places: &[(Val<bool>, Ptr<Global, T>)],
+    ) -> Vec<[Val<T>; N]> {
+        if self == Self::Launch {
+            return places.iter().map(|&(wanted, at)| at.load_n_if(wanted, T::default())).collect();
+        }
+        let peek = |&(wanted, at): &(Val<bool>, Ptr<Global, T>)| {
+            at.cast::<u32>().relaxed(Scope::Gpu).load_n_if::<N>(wanted, 0u32)
+        };
+        let results: Vec<[Var<u32>; N]> = places.iter().map(|_| Var::array(0u32)).collect();
+        let polls = Var::new(0u32);
+        do_while(|| {
+            let mut highest = Val::from(0u32);
+            for (result, words) in results.iter().zip(places.iter().map(peek).collect::<Vec<_>>()) {
+                result.iter().zip(words).for_each(|(result, word)| result.set(word));
+                highest = words.into_iter().fold(highest, Val::max);
+            }
+            polls.update(|polls| polls + 1);
+            when(polls.get().gt(MOST_POLLS), trap);
+            highest.eq(UNWRITTEN)
+        });
+        results.iter().map(|words| words.map(|word| word.get().bitcast())).collect()
+    }
+
+    /// Writes `N` words where `wanted` holds. `T` is 32 bits wide, and each value is the result of
+    /// arithmetic or a conversion, so it cannot be [`UNWRITTEN`].
+    pub fn write<T: Scalar, const N: usize>(
+        self,
+        wanted: impl Into<Val<bool>>,
+        at: Ptr<Global, T>,
+        values: [Val<T>; N],
+    ) {
+        let at = if self == Self::Poll { at.relaxed(Scope::Gpu) } else { at };
+        at.store_n_if(wanted, values);
+    }
+}

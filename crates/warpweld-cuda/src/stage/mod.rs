@@ -1,0 +1,15 @@
+//! What a stage is handed, so that it assumes nothing about the kernel around it.
+//!
+//! A stage is a function that emits code. It gets its [`Team`] of threads, its scratch as a copy of
+//! the [`SharedMemory`](warpweld_ptx::prelude::SharedMemory) allocator, its share of the work as a
+//! number, its weights from a [`Ring`], and a [`Handoff`] that links it to the steps around it.
+
+mod handoff;
+mod operand;
+mod ring;
+mod team;
+
+pub use handoff::Handoff;
+pub use operand::{Operand, OperandLayout};
+pub use ring::{Drainer, Filler, Ring};
+pub use team::Team;

@@ -1,0 +1,232 @@
+//! A queue in shared memory, which one warp fills from global memory while a team drains it.
+//!
+//! Both ends go through the same list of *parcels* and work out each one's place for themselves.
+//! Parcels follow one another with no gaps, whatever their sizes, and start again from the front when
+//! the next would pass the end. The filler depends on nothing but free room, so it runs ahead of the
+//! team, across steps if they share a kernel.
+
+use warpweld_ptx::prelude::*;
+
+/// The most parcels in a ring at once.
+const SLOTS: u32 = 16;
+/// The bytes that a warp moves with one instruction, on GPUs without bulk copies.
+const WARP_BYTES: u32 = 16 * WARP_LANES;
+/// The loads that a lane keeps in flight, on GPUs without asynchronous copies.
+const LOADS_IN_FLIGHT: u32 = 8;
+
+/// One event for each parcel.
+#[derive(Clone, Copy)]
+struct Signals {
+    slots: Ptr<Shared, u64>,
+    arrivals: u32,
+}
+
+impl Signals {
+    fn new(shared: &mut SharedMemory, arrivals: u32) -> Self {
+        let signals = Self { slots: shared.allocate(SLOTS), arrivals };
+        let slot = signals.of(thread_index());
+        when(thread_index().lt(SLOTS), || match target().has(Feature::Mbarrier) {
+            true => slot.init(arrivals),
+            false => slot.cast::<u32>().store(0u32),
+        });
+        signals
+    }
+
+    fn of(self, parcel: Val<u32>) -> Ptr<Shared, Mbarrier> {
+        (self.slots + parcel % SLOTS).cast()
+    }
+
+    /// The warp arrives once, when all its lanes have come this far.
+    fn arrive(self, parcel: Val<u32>) {
+        sync_warp();
+        when(lane_index().eq(0), || match target().has(Feature::Mbarrier) {
+            true => self.of(parcel).arrive(),
+            false => self.of(parcel).cast::<u32>().release(Scope::Block).reduce_add(1u32),
+        });
+    }
+
+    fn wait(self, parcel: Val<u32>) {
+        let lap = parcel / SLOTS;
+        if target().has(Feature::Mbarrier) {
+            self.of(parcel).wait(lap % 2);
+        } else {
+            let count = self.of(parcel).cast::<u32>().acquire(Scope::Block);
+            do_while(|| count.load().lt((lap + 1) * self.arrivals));
+        }
+    }
+}
+
+/// The memory and the signals of a ring.
+#[derive(Clone, Copy)]
+pub struct Ring {
+    start: Ptr<Shared, u8>,
+    bytes: u32,
+    filled: Signals,
+    drained: Signals,
+}
+
+impl Ring {
+    /// The shared memory that a ring takes beyond its `bytes`.
+    pub const SIGNAL_BYTES: u32 = 2 * SLOTS * 8;
+
+    /// A ring over `bytes` from `start`, drained by `warps` warps. Every thread of the block calls
+    /// this, and a block barrier must follow. No parcel may be larger than the ring.
+    pub fn new(shared: &mut SharedMemory, start: Ptr<Shared, u8>, bytes: u32, warps: u32) -> Self {
+        let by_lanes = target().has(Feature::AsyncCopy) && !target().has(Feature::BulkCopy);
+        let filled = Signals::new(shared, if by_lanes { WARP_LANES } else { 1 });
+        let drained = Signals::new(shared, warps);
+        fence_mbarrier_init();
+        Self { start, bytes, filled, drained }
+    }
+
+    /// The filling end, for one whole warp, with at most `in_flight` parcels on their way.
+    ///
+    /// A deep queue of reads adds no bandwidth, and delays the small loads that steps wait on.
+    pub fn filler(self, in_flight: Option<u32>, eviction: Eviction) -> Filler {
+        let [oldest, taken_bytes, lane_taken_bytes] = Var::array(0u32);
+        let cursor = Cursor::new(self);
+        Filler { cursor, oldest, taken_bytes, lane_taken_bytes, in_flight, eviction }
+    }
+
+    /// The draining end, for each warp of the team.
+    pub fn drainer(self) -> Drainer {
+        Drainer { cursor: Cursor::new(self), oldest: Var::new(0u32) }
+    }
+}
+
+/// The number of the next parcel, and the end of the last.
+#[derive(Clone, Copy)]
+struct Cursor {
+    ring: Ring,
+    parcel: Var<u32>,
+    end: Var<u32>,
+}
+
+impl Cursor {
+    fn new(ring: Ring) -> Self {
+        Self { ring, parcel: Var::new(0u32), end: Var::new(0u32) }
+    }
+
+    /// Moves past a parcel. Returns its number, its place, and the bytes skipped to get there.
+    fn advance(self, bytes: Val<u32>) -> (Val<u32>, Ptr<Shared, u8>, Val<u32>) {
+        let (parcel, end) = (self.parcel.get(), self.end.get());
+        let fits = (end + bytes).le(self.ring.bytes);
+        let offset = select(fits, end, 0u32);
+        self.parcel.set(parcel + 1);
+        self.end.set(offset + bytes);
+        (parcel, self.ring.start + offset, select(fits, 0u32, self.ring.bytes - end))
+    }
+}
+
+/// The end of a ring that parcels go into.
+#[derive(Clone, Copy)]
+pub struct Filler {
+    cursor: Cursor,
+    /// The oldest parcel whose room has not been taken back.
+    oldest: Var<u32>,
+    /// The room that parcels from the oldest on take.
+    taken_bytes: Var<u32>,
+    /// In lane `i`, the room that the parcel in slot `i` takes.
+    lane_taken_bytes: Var<u32>,
+    in_flight: Option<u32>,
+    eviction: Eviction,
+}
+
+impl Filler {
+    /// Waits for room, then starts to fetch a parcel made of `pieces` runs of `piece_bytes` each.
+    /// Sizes and sources are multiples of 16.
+    pub fn push(
+        self,
+        pieces: u32,
+        piece_bytes: Val<u32>,
+        source: impl FnOnce(Val<u32>) -> Ptr<Global, u8>,
+    ) {
+        let (bytes, filled) = (piece_bytes * pieces, self.cursor.ring.filled);
+        let (parcel, start, skipped_bytes) = self.cursor.advance(bytes);
+        self.take_room(parcel, skipped_bytes + bytes);
+        if let Some(in_flight) = self.in_flight {
+            when(parcel.ge(in_flight), || filled.wait(parcel - in_flight));
+        }
+        let each_piece = |copy: &dyn Fn(Ptr<Shared, u8>, Ptr<Global, u8>)| match pieces {
+            1 => copy(start, source(0.into())),
+            _ => for_range(0u32, pieces, 1u32, |i| copy(start + i * piece_bytes, source(i))),
+        };
+        let own = lane_index() * 16;
+        if target().has(Feature::BulkCopy) {
+            when(lane_index().eq(0), || {
+                let signal = filled.of(parcel);
+                signal.arrive_expect_bytes(bytes);
+                each_piece(&|to, from| bulk_copy(to, from, piece_bytes, signal, self.eviction));
+            });
+        } else if target().has(Feature::AsyncCopy) {
+            each_piece(&|to, from| {
+                for_range(own, piece_bytes, WARP_BYTES, |at| copy_async(to + at, from + at));
+            });
+            filled.of(parcel).arrive_after_copies();
+        } else {
+            each_piece(&|to, from| copy_through_registers(to, from, own, piece_bytes));
+            filled.arrive(parcel);
+        }
+    }
+
+    fn take_room(self, parcel: Val<u32>, bytes: Val<u32>) {
+        let Self { oldest, taken_bytes, lane_taken_bytes, cursor: Cursor { ring, .. }, .. } = self;
+        taken_bytes.update(|taken| taken + bytes);
+        let crowded = || {
+            let held = parcel - oldest.get();
+            held.eq(SLOTS) | (held.gt(0) & taken_bytes.get().gt(ring.bytes))
+        };
+        repeat_while(crowded, || {
+            ring.drained.wait(oldest.get());
+            taken_bytes
+                .update(|taken| taken - lane_taken_bytes.get().shuffle(oldest.get() % SLOTS));
+            oldest.update(|oldest| oldest + 1);
+        });
+        lane_taken_bytes.update(|taken| select(lane_index().eq(parcel % SLOTS), bytes, taken));
+    }
+
+    /// Waits for the last parcel to land: a warp may not end with copies of its own in flight.
+    pub fn finish(self) {
+        let parcels = self.cursor.parcel.get();
+        when(parcels.gt(0), || self.cursor.ring.filled.wait(parcels - 1));
+    }
+}
+
+fn copy_through_registers(
+    to: Ptr<Shared, u8>,
+    from: Ptr<Global, u8>,
+    own: Val<u32>,
+    bytes: Val<u32>,
+) {
+    for_range(own, bytes, LOADS_IN_FLIGHT * WARP_BYTES, |first| {
+        let places = (0..LOADS_IN_FLIGHT).map(|load| first + load * WARP_BYTES);
+        let load =
+            |at: Val<u32>| (at, (from + at).cast::<u32>().load_n_if::<4>(at.lt(bytes), 0u32));
+        for (at, words) in places.map(load).collect::<Vec<_>>() {
+            (to + at).cast().store_n_if(at.lt(bytes), words);
+        }
+    });
+}
+
+/// The end of a ring that parcels come out of. Each warp takes and releases every parcel.
+#[derive(Clone, Copy)]
+pub struct Drainer {
+    cursor: Cursor,
+    /// The oldest parcel that this warp holds.
+    oldest: Var<u32>,
+}
+
+impl Drainer {
+    /// Waits for the next parcel, which has `bytes`.
+    pub fn take(self, bytes: impl Into<Val<u32>>) -> Ptr<Shared, u8> {
+        let (parcel, start, _) = self.cursor.advance(bytes.into());
+        self.cursor.ring.filled.wait(parcel);
+        start
+    }
+
+    /// Gives back the oldest parcel that this warp holds.
+    pub fn release(self) {
+        self.cursor.ring.drained.arrive(self.oldest.get());
+        self.oldest.update(|oldest| oldest + 1);
+    }
+}

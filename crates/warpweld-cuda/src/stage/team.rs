@@ -1,0 +1,58 @@
+//! The threads that run a stage together.
+
+use warpweld_ptx::prelude::*;
+
+/// Whole warps of one block, with a barrier of their own. The block may have other warps.
+#[derive(Clone, Copy)]
+pub struct Team {
+    /// This thread's place in the team.
+    pub thread: Val<u32>,
+    /// This warp's place in the team.
+    pub warp: Val<u32>,
+    /// This thread's place in its warp.
+    pub lane: Val<u32>,
+    barrier: Barrier,
+}
+
+impl Team {
+    /// The block's first `warps` warps, which meet at barrier 1.
+    pub fn first(warps: u32) -> Self {
+        let barrier = Barrier::new(1, warps * WARP_LANES);
+        Self { thread: thread_index(), warp: warp_index(), lane: lane_index(), barrier }
+    }
+
+    /// The number of threads.
+    pub fn threads(self) -> u32 {
+        self.barrier.threads()
+    }
+
+    /// The number of warps.
+    pub fn warps(self) -> u32 {
+        self.threads() / WARP_LANES
+    }
+
+    /// Waits for the whole team, and orders its memory accesses.
+    pub fn sync(self) {
+        self.barrier.sync();
+    }
+
+    /// This thread's items out of `count`, each with whether it exists. The list is as long in
+    /// every thread, so that all its loads can be issued before the first is used.
+    pub fn deal(self, count: u32) -> Vec<(Val<bool>, Val<u32>)> {
+        let turn = |first: u32| {
+            let item = self.thread + first;
+            (if first + self.threads() <= count { true.into() } else { item.lt(count) }, item)
+        };
+        (0..count).step_by(self.threads() as usize).map(turn).collect()
+    }
+
+    /// The sum of `value` over the team, the same to the bit in every thread.
+    pub fn sum(self, scratch: &mut SharedMemory, value: Val<f32>) -> Val<f32> {
+        let sums = scratch.allocate::<f32>(self.warps());
+        let sum =
+            [16u32, 8, 4, 2, 1].into_iter().fold(value, |sum, far| sum + sum.shuffle_xor(far));
+        (sums + self.warp).store_if(self.lane.eq(0), sum);
+        self.sync();
+        (1..self.warps()).fold(sums.load(), |sum, warp| sum + (sums + warp).load())
+    }
+}

@@ -1,0 +1,167 @@
+//! Decodes a tile into the A operands of tensor-core products, in registers.
+//!
+//! This is the only reader of the [`Layout`]: every product and the embedding lookup go through it.
+//! No integer is ever converted. Masked into the mantissa of a power of two, a code already is an
+//! f16; one subtraction leaves the code, and one multiply-add the weight, two values at a time.
+
+use std::array;
+
+use warpweld_core::block::{BlockFormat, Coding, Field};
+use warpweld_core::{Encoding, Float};
+use warpweld_ptx::prelude::*;
+
+use super::layout::{CHUNK_COLUMNS, Layout, Plane, VECTOR_BYTES, factors};
+
+/// The `mma` steps of 16 columns in a chunk.
+pub const CHUNK_STEPS: usize = CHUNK_COLUMNS / 16;
+
+/// The bits of an f16's mantissa.
+const MANTISSA_BITS: usize = 10;
+
+/// One warp's view of a tile.
+pub struct Tile<'a, S: Space> {
+    layout: &'a Layout,
+    start: Ptr<S, u8>,
+    lane: Val<u32>,
+    /// The factors that this lane decoded for its quad, in the order of [`Chunk::factors`].
+    factors: Vec<Val<F16x2>>,
+}
+
+/// One lane's share of 16 rows by 64 columns, loaded and not yet decoded.
+pub struct Chunk<'a> {
+    layout: &'a Layout,
+    codes: Vec<Words>,
+    /// Each group's scale, then each group's minimum, for the lane's two rows.
+    factors: Vec<Val<F16x2>>,
+}
+
+impl<'a, S: Space> Tile<'a, S> {
+    /// Loads and decodes the tile's factors.
+    pub fn open(layout: &'a Layout, start: Ptr<S, u8>, lane: Val<u32>) -> Self {
+        let mut tile = Self { layout, start, lane, factors: Vec::new() };
+        if let Encoding::Blocks(format) = layout.ty.encoding() {
+            tile.factors = tile.decode_factors(format);
+        }
+        tile
+    }
+
+    fn decode_factors(&self, format: &BlockFormat) -> Vec<Val<F16x2>> {
+        let (factors, groups) = (factors(format), CHUNK_COLUMNS / format.group_values);
+        let count = self.layout.unit_words();
+        let units = (self.start + self.layout.units_offset).cast::<u32>();
+        let units = load_words(units + self.lane / 4 * count as u32, count);
+        let multiples = Words::load(&self.layout.multiples, self.start, self.lane);
+        let factor = |pair: usize| {
+            let (factor, group) = (pair / groups, pair % groups);
+            let block = group * format.group_values / format.values;
+            let unit = units[block * factors.len() + factor].bitcast::<F16x2>();
+            factors[factor].multiples.map_or(unit, |field| integers(&multiples, field, pair) * unit)
+        };
+        (0..factors.len() * groups).map(factor).collect()
+    }
+
+    /// Loads chunk `index` of the tile.
+    pub fn chunk(&self, index: u32) -> Chunk<'a> {
+        let layout = self.layout;
+        let start = self.start + index as usize * layout.chunk_bytes;
+        let shared = |factor: &Val<F16x2>| match layout.chunks() {
+            1 => *factor,
+            _ => factor.shuffle_within(index, 4),
+        };
+        let codes = Words::load(&layout.codes, start, self.lane);
+        Chunk { layout, codes, factors: self.factors.iter().map(shared).collect() }
+    }
+}
+
+impl Chunk<'_> {
+    /// The weights of columns `16 * step` onward, as [`mma`] takes them.
+    pub fn step(&self, step: usize) -> [Val<F16x2>; 4] {
+        array::from_fn(|register| self.pair(4 * step + register))
+    }
+
+    fn pair(&self, pair: usize) -> Val<F16x2> {
+        let format = match self.layout.ty.encoding() {
+            Encoding::Blocks(format) => format,
+            Encoding::Dense(float) => return self.floats(float, pair),
+        };
+        let (group, groups) =
+            (pair / 2 * 8 / format.group_values, CHUNK_COLUMNS / format.group_values);
+        let of_row = |rows: Val<F16x2>| [Val::splat_low, Val::splat_high][pair % 2](rows);
+        let (codes, scale) =
+            (integers(&self.codes, format.codes, pair), of_row(self.factors[group]));
+        match format.minimum {
+            Some(_) => codes.fma(scale, of_row(-self.factors[groups + group])),
+            None => codes * scale,
+        }
+    }
+
+    fn floats(&self, float: Float, pair: usize) -> Val<F16x2> {
+        let word = |plane: usize| self.codes[plane].words[pair];
+        let (low, high) = match float {
+            Float::F16 => return word(0).bitcast(),
+            Float::BF16 => (Val::from(0u32), word(0)),
+            Float::F32 => (word(0), word(1)),
+        };
+        let value = |bytes: u32| low.permute_bytes(high, bytes).bitcast::<f32>();
+        Val::pack(value(0x5410), value(0x7632))
+    }
+}
+
+/// A lane's share of a plane.
+struct Words {
+    plane: Plane,
+    words: Vec<Val<u32>>,
+}
+
+impl Words {
+    fn load<S: Space>(planes: &[Plane], start: Ptr<S, u8>, lane: Val<u32>) -> Vec<Self> {
+        let load = |&plane: &Plane| {
+            let vector_bytes = plane.lane_bytes().min(VECTOR_BYTES);
+            let first = start + lane * vector_bytes as u32 + plane.offset;
+            let words = if vector_bytes == 2 {
+                vec![first.cast::<u16>().load().cast::<u32>().permute_bytes(0u32, 0x4140u32)]
+            } else {
+                let vector = |index| first + index * vector_bytes * WARP_LANES as usize;
+                let vectors = (0..plane.lane_bytes() / vector_bytes).map(vector);
+                vectors.flat_map(|at| load_words(at.cast(), vector_bytes / 4)).collect()
+            };
+            Self { plane, words }
+        };
+        planes.iter().map(load).collect()
+    }
+
+    /// `bits`, with this plane's bits of `pair` flipped in where an integer at `place` has them.
+    fn insert(&self, pair: usize, place: usize, bits: Val<u32>) -> Val<u32> {
+        let ((word, from), to) = (self.plane.place(pair), place + self.plane.first_bit);
+        let word = self.words[word];
+        let moved =
+            if from >= to { word >> (from - to) as u32 } else { word << (to - from) as u32 };
+        moved.and_xor(in_both_halves(((1 << self.plane.width) - 1) << to), bits)
+    }
+}
+
+fn load_words<S: Space>(at: Ptr<S, u32>, count: usize) -> Vec<Val<u32>> {
+    match count {
+        1 => at.load_n::<1>().into(),
+        2 => at.load_n::<2>().into(),
+        _ => at.load_n::<4>().into(),
+    }
+}
+
+const fn in_both_halves(bits: u32) -> u32 {
+    bits * 0x1_0001
+}
+
+/// One pair of a field's integers, exactly.
+fn integers(planes: &[Words], field: Field, pair: usize) -> Val<F16x2> {
+    // Leaving an integer where it lies in its byte saves a shift: the exponent makes up for it.
+    let place = planes[0].plane.place(pair).1 % 8;
+    let base = (1 << (MANTISSA_BITS - place)) as f32;
+    let (zero, flipped) = match field.coding {
+        Coding::Offset(zero) => (zero, 0),
+        Coding::Signed => (1 << (field.width - 1), 1 << (place + field.width - 1)),
+    };
+    let bits = in_both_halves(u32::from(f16::from_f32(base).to_bits()) | flipped);
+    let bits = planes.iter().fold(bits.into(), |bits, words| words.insert(pair, place, bits));
+    bits.bitcast::<F16x2>() - F16x2::splat(base + zero as f32)
+}

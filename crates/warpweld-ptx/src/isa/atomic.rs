@@ -4,7 +4,7 @@ use super::memory::qualifiers;
 use crate::builder::{emit, new_register};
 use crate::instruction::{Register, arguments};
 use crate::pointer::{Memory, Mode, Ordering, Ptr, Scope, Space};
-use crate::sim::{Access, LANES, Span, lanes_of};
+use crate::sim::{Access, LANES, Spans};
 use crate::types::Scalar;
 use crate::value::Val;
 
@@ -62,11 +62,11 @@ impl<S: Space, T: Atomic> Ptr<S, T> {
             T::KIND.suffix()
         );
         emit(opcode, arguments, move |warp| {
-            let (lanes, addresses, values) =
-                (warp.state.active, warp.addresses(place), warp.read::<T>(value));
-            let mut found = [T::default(); LANES];
-            for lane in lanes_of(lanes) {
-                let span = Span::aligned(S::MEMORY, addresses[lane], T::BYTES);
+            let addresses = warp.addresses(place);
+            let spans =
+                Spans { lanes: warp.state.active, memory: S::MEMORY, addresses, bytes: T::BYTES };
+            let (values, mut found) = (warp.read::<T>(value), [T::default(); LANES]);
+            for (lane, span) in spans.each() {
                 let bytes = warp.access(lane, span, Access::Write(Mode::Atomic(ordering)))?;
                 let mut word = [0; 8];
                 word[..T::BYTES].copy_from_slice(bytes);
@@ -78,10 +78,10 @@ impl<S: Space, T: Atomic> Ptr<S, T> {
             }
             if let Some(previous) = previous {
                 warp.write(previous, found);
-                warp.observe(lanes, S::MEMORY, &addresses, T::BYTES, ordering);
+                warp.observe(&spans, ordering);
                 warp.pause();
             }
-            warp.announce(lanes, S::MEMORY, &addresses, T::BYTES, ordering, true);
+            warp.announce(&spans, ordering, true);
             Ok(())
         });
     }

@@ -9,7 +9,7 @@ use super::variable::Var;
 use crate::builder::{emit, new_register, require_isa, target};
 use crate::instruction::{Register, arguments};
 use crate::pointer::{Memory, Mode, Ptr, Shared};
-use crate::sim::{LANES, Warp, multiply, vectorised, widen};
+use crate::sim::{LANES, Spans, Warp, multiply, vectorised, widen};
 use crate::target::Target;
 use crate::types::{Class, F16x2};
 use crate::value::Val;
@@ -44,8 +44,9 @@ fn load_tiles(
     let opcode = format!("ldmatrix.sync.aligned.m8n8.x4{qualifier}.shared.b16");
     emit(opcode, arguments![&results[..], place], move |warp| {
         warp.require_every_lane()?;
-        let rows =
-            warp.gather(u32::MAX, Memory::Shared, &warp.addresses(place), ROW_BYTES, Mode::Plain)?;
+        let addresses = warp.addresses(place);
+        let spans = Spans { lanes: u32::MAX, memory: Memory::Shared, addresses, bytes: ROW_BYTES };
+        let rows = warp.gather(&spans, Mode::Plain)?;
         let tiles: [Tile; 4] = bytemuck::cast(rows);
         results.iter().zip(tiles).for_each(|(&result, tile)| warp.write(result, arrange(tile)));
         Ok(())

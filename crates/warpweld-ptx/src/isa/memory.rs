@@ -5,7 +5,7 @@ use crate::builder::{emit, emit_guarded, new_register};
 use crate::instruction::{Argument, Place, Register, arguments, symbol};
 use crate::kernel::PARAMETER_SYMBOL;
 use crate::pointer::{Memory, Mode, Ordering, Ptr, Space};
-use crate::sim::{Access, LANES, LaneBytes, MAX_ACCESS_BYTES, Span, lanes_of};
+use crate::sim::{Access, LANES, LaneBytes, MAX_ACCESS_BYTES, Outcome, Spans, Warp};
 use crate::types::Scalar;
 use crate::value::Val;
 
@@ -83,6 +83,7 @@ impl<S: Space, T: Scalar> Ptr<S, T> {
             memory: S::MEMORY,
             mode: self.mode,
             place: self.place(),
+            len,
             element_bytes: T::BYTES,
             guard,
         })
@@ -95,6 +96,7 @@ struct Transfer {
     memory: Memory,
     mode: Mode,
     place: Place,
+    len: usize,
     element_bytes: usize,
     guard: Option<Register>,
 }
@@ -105,26 +107,17 @@ impl Transfer {
         if let Mode::Atomic(ordering) = &mut self.mode {
             ordering.release = false;
         }
-        let arguments = arguments![list(&registers), self.place];
-        let (opcode, bytes) =
-            (self.opcode("ld", registers.len()), registers.len() * self.element_bytes);
-        emit_guarded(
-            self.guard,
-            opcode,
-            arguments,
-            Box::new(move |warp| {
-                let (lanes, addresses) = (warp.guarded(self.guard), warp.addresses(self.place));
-                let loaded = warp.gather(lanes, self.memory, &addresses, bytes, self.mode)?;
-                for (index, &register) in registers.iter().enumerate() {
-                    warp.write_bytes(lanes, register, &loaded, index, self.element_bytes);
-                }
-                if let Mode::Atomic(ordering) = self.mode {
-                    warp.observe(lanes, self.memory, &addresses, bytes, ordering);
-                    warp.pause();
-                }
-                Ok(())
-            }),
-        );
+        self.emit("ld", arguments![list(&registers), self.place], move |warp, spans| {
+            let loaded = warp.gather(spans, self.mode)?;
+            for (index, &register) in registers.iter().enumerate() {
+                warp.write_bytes(spans.lanes, register, &loaded, index, self.element_bytes);
+            }
+            if let Mode::Atomic(ordering) = self.mode {
+                warp.observe(spans, ordering);
+                warp.pause();
+            }
+            Ok(())
+        });
     }
 
     #[track_caller]
@@ -133,41 +126,52 @@ impl Transfer {
         if let Mode::Atomic(ordering) = &mut self.mode {
             ordering.acquire = false;
         }
-        let arguments = arguments![self.place, list(&registers)];
-        let (opcode, bytes) =
-            (self.opcode("st", registers.len()), registers.len() * self.element_bytes);
-        emit_guarded(
-            self.guard,
-            opcode,
-            arguments,
-            Box::new(move |warp| {
-                let (lanes, addresses) = (warp.guarded(self.guard), warp.addresses(self.place));
-                let mut stored = LaneBytes::default();
-                for (index, &register) in registers.iter().enumerate() {
-                    warp.read_bytes(register, &mut stored, index, self.element_bytes);
-                }
-                for lane in lanes_of(lanes) {
-                    let span = Span::aligned(self.memory, addresses[lane], bytes);
-                    warp.access(lane, span, Access::Write(self.mode))?
-                        .copy_from_slice(&stored[lane][..bytes]);
-                    warp.note_progress();
-                }
-                if let Mode::Atomic(ordering) = self.mode {
-                    warp.announce(lanes, self.memory, &addresses, bytes, ordering, false);
-                }
-                Ok(())
-            }),
-        );
+        self.emit("st", arguments![self.place, list(&registers)], move |warp, spans| {
+            let mut stored = LaneBytes::default();
+            for (index, &register) in registers.iter().enumerate() {
+                warp.read_bytes(register, &mut stored, index, self.element_bytes);
+            }
+            for (lane, span) in spans.each() {
+                warp.access(lane, span, Access::Write(self.mode))?
+                    .copy_from_slice(&stored[lane][..span.bytes]);
+                warp.note_progress();
+            }
+            if let Mode::Atomic(ordering) = self.mode {
+                warp.announce(spans, ordering, false);
+            }
+            Ok(())
+        });
     }
 
-    fn opcode(self, name: &str, len: usize) -> String {
+    #[track_caller]
+    fn emit(
+        self,
+        name: &str,
+        arguments: Vec<Argument>,
+        meaning: impl Fn(&mut Warp, &Spans) -> Outcome + Send + Sync + 'static,
+    ) {
+        let Self { memory, place, guard, .. } = self;
+        let bytes = self.len * self.element_bytes;
+        let meaning = move |warp: &mut Warp| {
+            let spans = Spans {
+                lanes: warp.guarded(guard),
+                memory,
+                addresses: warp.addresses(place),
+                bytes,
+            };
+            meaning(warp, &spans)
+        };
+        emit_guarded(guard, self.opcode(name), arguments, Box::new(meaning));
+    }
+
+    fn opcode(self, name: &str) -> String {
         let memory = self.memory.name();
         let qualifiers = match self.mode {
             Mode::Plain => memory.into(),
             Mode::ReadOnly => format!("{memory}.nc"),
             Mode::Atomic(ordering) => format!("{}.{memory}", qualifiers(ordering)),
         };
-        let vector = if len == 1 { String::new() } else { format!(".v{len}") };
+        let vector = if self.len == 1 { String::new() } else { format!(".v{}", self.len) };
         format!("{name}.{qualifiers}{vector}.{}", element_suffix(self.element_bytes))
     }
 }

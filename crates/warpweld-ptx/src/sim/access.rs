@@ -60,6 +60,22 @@ impl fmt::Display for Span {
     }
 }
 
+/// The bytes that one instruction accesses: as many in each of some lanes, aligned to their size.
+pub(crate) struct Spans {
+    pub lanes: u32,
+    pub memory: Memory,
+    pub addresses: [u64; LANES],
+    pub bytes: usize,
+}
+
+impl Spans {
+    /// Each lane and its span.
+    pub fn each(&self) -> impl Iterator<Item = (usize, Span)> {
+        lanes_of(self.lanes)
+            .map(|lane| (lane, Span::aligned(self.memory, self.addresses[lane], self.bytes)))
+    }
+}
+
 /// What a thread does with a span.
 #[derive(Clone, Copy)]
 pub(crate) enum Access {
@@ -100,21 +116,14 @@ impl Warp<'_> {
         self.bytes(lane, span)
     }
 
-    /// Reads `bytes` aligned bytes in each of `lanes`.
-    pub fn gather(
-        &mut self,
-        lanes: u32,
-        memory: Memory,
-        addresses: &[u64; LANES],
-        bytes: usize,
-        mode: Mode,
-    ) -> Outcome<LaneBytes> {
+    /// Reads each lane's span.
+    pub fn gather(&mut self, spans: &Spans, mode: Mode) -> Outcome<LaneBytes> {
         let mut gathered = LaneBytes::default();
         // Loads are most of all accesses, and a size that the host's compiler knows halves their cost.
         macro_rules! sized {
             ($bytes:expr) => {
-                for lane in lanes_of(lanes) {
-                    let span = Span::aligned(memory, addresses[lane], $bytes);
+                for (lane, span) in spans.each() {
+                    let span = Span::aligned(span.memory, span.address, $bytes);
                     gathered[lane][..$bytes].copy_from_slice(self.access(
                         lane,
                         span,
@@ -123,11 +132,11 @@ impl Warp<'_> {
                 }
             };
         }
-        match bytes {
+        match spans.bytes {
             4 => sized!(4),
             8 => sized!(8),
             16 => sized!(16),
-            _ => sized!(bytes),
+            bytes => sized!(bytes),
         }
         Ok(gathered)
     }
@@ -152,21 +161,11 @@ impl Warp<'_> {
         self.credit(span, false, moment);
     }
 
-    /// Lets `lanes` learn what was released with the values that they read atomically.
-    pub fn observe(
-        &mut self,
-        lanes: u32,
-        memory: Memory,
-        addresses: &[u64; LANES],
-        bytes: usize,
-        ordering: Ordering,
-    ) {
+    /// Lets the lanes learn what was released with the values that they read atomically.
+    pub fn observe(&mut self, spans: &Spans, ordering: Ordering) {
         let mut found: Vec<(u32, Arc<Clock>)> = Vec::new();
-        for lane in lanes_of(lanes) {
-            let Some((region, range)) = self.find(Span::aligned(memory, addresses[lane], bytes))
-            else {
-                continue;
-            };
+        for (lane, span) in spans.each() {
+            let Some((region, range)) = self.find(span) else { continue };
             for (_, clock) in region.released.range(range) {
                 match found.last_mut() {
                     Some((readers, last)) if Arc::ptr_eq(last, clock) => *readers |= 1 << lane,
@@ -177,31 +176,20 @@ impl Warp<'_> {
         for (readers, clock) in found {
             match ordering.acquire {
                 true => self.state.view.acquire(readers, &clock),
-                false => self.state.view.bring(reach(memory, ordering), &clock),
+                false => self.state.view.bring(reach(spans.memory, ordering), &clock),
             }
         }
     }
 
-    /// Leaves what `lanes` release with the values that they wrote atomically. An update also keeps what
-    /// was released with the value that it read.
-    pub fn announce(
-        &mut self,
-        lanes: u32,
-        memory: Memory,
-        addresses: &[u64; LANES],
-        bytes: usize,
-        ordering: Ordering,
-        update: bool,
-    ) {
-        let mut released = self.state.view.carried(reach(memory, ordering));
-        if ordering.release && lanes != 0 {
-            self.state.view.release(lanes, Arc::make_mut(released.insert(Arc::default())));
+    /// Leaves what the lanes release with the values that they wrote atomically. An update also keeps
+    /// what was released with the value that it read.
+    pub fn announce(&mut self, spans: &Spans, ordering: Ordering, update: bool) {
+        let mut released = self.state.view.carried(reach(spans.memory, ordering));
+        if ordering.release && spans.lanes != 0 {
+            self.state.view.release(spans.lanes, Arc::make_mut(released.insert(Arc::default())));
         }
-        for lane in lanes_of(lanes) {
-            let Some((region, range)) = self.find(Span::aligned(memory, addresses[lane], bytes))
-            else {
-                continue;
-            };
+        for (_, span) in spans.each() {
+            let Some((region, range)) = self.find(span) else { continue };
             for offset in range.step_by(size_of::<u32>()) {
                 match (&released, update) {
                     (Some(clock), true) => {

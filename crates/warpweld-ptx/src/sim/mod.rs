@@ -24,7 +24,7 @@ mod simd;
 mod view;
 mod warp;
 
-pub(crate) use access::{Access, LaneBytes, MAX_ACCESS_BYTES, Span};
+pub(crate) use access::{Access, LaneBytes, MAX_ACCESS_BYTES, Span, Spans};
 pub(crate) use clock::{Agent, Clock, Moment};
 pub use fault::{Error, Fault, FaultKind};
 pub(crate) use fault::{Outcome, Problem};

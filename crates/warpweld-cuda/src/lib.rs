@@ -1,5 +1,6 @@
 //! Warpweld's NVIDIA GPU back end.
 
+pub mod attention;
 pub mod embed;
 pub mod norm;
 pub mod product;

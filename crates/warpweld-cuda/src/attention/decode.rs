@@ -1,0 +1,283 @@
+//! Attention for one new token in each sequence: norm, rope, append and softmax in one stage.
+//!
+//! A team takes the query heads of one key head, which form the rows of one `mma`, so the cache is
+//! read once for all of them. The context is cut into *slices* of 16 positions, numbered by their
+//! *age* from the newest. Each warp streams its slices through a ring of its own, and meets the
+//! others only at the end.
+//!
+//! A short context is pure latency, so all that does not depend on the new token comes before the
+//! wait: the table, the angles, and filling the rings. The new key and value are then written into
+//! the newest slice in shared memory. A long context is split among teams, and runs at the memory's
+//! speed. How far it is split is decided on the device, so one grid serves every position.
+
+use warpweld_ptx::prelude::*;
+
+use super::cache::{Cache, PAGE_TOKENS};
+use super::merge::{Meeting, Merge, Part, WarpParts};
+use super::rope::{Head, KEY, QUERY, Rope, VALUE};
+use super::softmax::{BAND_ROWS, Softmax};
+use super::tile::{CHUNK_VALUES, Copier, MMA_SIDE, Tile};
+use super::{Layer, Shape, Splits};
+use crate::stage::{Handoff, Operand, Team};
+
+const SLICE_TOKENS: u32 = MMA_SIDE;
+
+/// A context is not split while each warp has at most this many slices: meeting other teams takes
+/// about as long as the slices that it would save.
+const UNSPLIT_ROUNDS: u32 = 6;
+/// The fewest slices for each warp that a split is made for.
+const SPLIT_ROUNDS: u32 = 2;
+
+/// Room for the warps' tops and totals, the arrival count, and alignment.
+const SMALL_SCRATCH_BYTES: u32 = 2048;
+
+/// The stage, sized for a team and its scratch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Decode {
+    shape: Shape,
+    /// The warps that have a ring.
+    warps: u32,
+    /// The slices in each ring.
+    depth: u32,
+}
+
+/// A team's share of a batch.
+#[derive(Clone, Copy)]
+pub struct Share {
+    /// Which sequence, and so which token.
+    pub sequence: Val<u32>,
+    /// Which of the [`head_sets`](Decode::head_sets).
+    pub head_set: Val<u32>,
+    /// Which part of the context, below [`Splits::most`]. Short contexts leave most parts empty.
+    pub split: Val<u32>,
+}
+
+impl Decode {
+    /// The stage for a team of `team_warps`, with rings as deep as `scratch_bytes` allow. At the
+    /// least it takes 2 KB, and 96 bytes for each value of a head.
+    pub fn new(shape: Shape, team_warps: u32, scratch_bytes: u32) -> Self {
+        let rows_bytes = MMA_SIDE * shape.dim * size_of::<f16>() as u32;
+        let ring_bytes = scratch_bytes.saturating_sub(rows_bytes + SMALL_SCRATCH_BYTES);
+        let slices = (ring_bytes / (2 * rows_bytes)).max(1);
+        let warps = team_warps.min(slices);
+        Self { shape, warps, depth: (slices / warps).min(UNSPLIT_ROUNDS) }
+    }
+
+    /// The query heads that a team takes together.
+    pub fn rows(self) -> u32 {
+        self.shape.group.min(MMA_SIDE)
+    }
+
+    /// How many such sets a token's query heads make.
+    pub fn head_sets(self) -> u32 {
+        self.shape.kv_heads * self.shape.group.div_ceil(MMA_SIDE)
+    }
+
+    /// Emits the stage. A team with an empty share does nothing, not even wait. The team must
+    /// synchronise before it uses the scratch for anything else.
+    pub fn emit(
+        self,
+        team: Team,
+        scratch: SharedMemory,
+        handoff: Handoff,
+        (layer, splits): (&Layer<Traced>, Splits<Traced>),
+        share: Share,
+        output: Operand,
+    ) {
+        let position = (layer.table.positions + share.sequence).load();
+        let slices = position / SLICE_TOKENS + 1;
+        let wide = slices.div_ceil(SPLIT_ROUNDS * self.warps).min(splits.most);
+        let teams = select(slices.le(UNSPLIT_ROUNDS * self.warps), 1, wide);
+        when(share.split.lt(teams), || {
+            let kv_head = share.head_set % self.shape.kv_heads;
+            let work = Work {
+                stage: self,
+                team,
+                handoff,
+                layer,
+                share,
+                position,
+                ages: [0, 1].map(|next| (share.split + next) * slices / teams),
+                kv_head,
+                first_row: share.head_set / self.shape.kv_heads * MMA_SIDE,
+                cache: Cache::new(self.shape, layer, kv_head),
+            };
+            let context = share.sequence * self.head_sets() + share.head_set;
+            work.emit(scratch, &Meeting { splits, context, teams }, output);
+        });
+    }
+}
+
+/// A share that is not empty.
+struct Work<'a> {
+    stage: Decode,
+    team: Team,
+    handoff: Handoff,
+    layer: &'a Layer<Traced>,
+    share: Share,
+    position: Val<u32>,
+    /// The age of the team's first slice, and of the first that is not its own.
+    ages: [Val<u32>; 2],
+    kv_head: Val<u32>,
+    /// The team's first query head within the group.
+    first_row: Val<u32>,
+    cache: Cache,
+}
+
+impl Work<'_> {
+    fn emit(&self, mut scratch: SharedMemory, meeting: &Meeting, output: Operand) {
+        let Decode { shape, warps, depth } = self.stage;
+        let (team, rows) = (self.team, self.stage.rows());
+        let queries = Tile::allocate(&mut scratch, MMA_SIDE, shape.dim);
+        let rings = Tile::allocate(&mut scratch, warps * depth * 2 * SLICE_TOKENS, shape.dim);
+        // A warp's sums take the place of its ring.
+        let parts = WarpParts {
+            warps,
+            sums: rings.start.cast(),
+            stride: depth * SLICE_TOKENS * shape.dim,
+            weights: scratch.allocate(warps * rows * 2),
+        };
+
+        self.fill_ring(rings);
+        self.take_token(queries, slice(rings, 0.into()));
+        let softmax = Softmax::new(team.lane, queries, rows.div_ceil(BAND_ROWS));
+        self.stream(&softmax, rings);
+
+        let merge = Merge { team, rows, chunks: shape.chunks() };
+        let write = |item: Val<u32>, part: Part| {
+            let (row, chunk) = (item % rows, item / rows);
+            let first = self.query_head(row) * shape.dim + chunk * CHUNK_VALUES;
+            for (pair, later) in part.mean().into_iter().zip((0u32..).step_by(2)) {
+                let place = output.pair(self.share.sequence, first + later);
+                self.handoff.write(self.has_query(row), place, [pair]);
+            }
+        };
+        let alone = meeting.teams.eq(1);
+        merge.warps(&softmax, &parts, |item, part| {
+            let publish = || merge.publish(meeting, self.share.split, item, part);
+            if_else(alone, || write(item, part), publish);
+        });
+        when(!alone, || merge.teams(meeting, &mut scratch, write));
+    }
+
+    /// Starts to copy this warp's first slices. The new token's row, and those after it, are zeros.
+    fn fill_ring(&self, rings: Tile<Shared>) {
+        let Decode { warps, depth, .. } = self.stage;
+        let ages: Vec<_> = (0..depth).map(|round| self.first_age() + round * warps).collect();
+        let pages: Vec<_> = ages.iter().map(|&age| self.page(age)).collect();
+        for (round, (age, page)) in (0..depth).zip(ages.into_iter().zip(pages)) {
+            let present = (round == 0).then(|| self.position - self.first_position(age));
+            let present = present.map(|older| older.min(SLICE_TOKENS));
+            self.fetch(slice(rings, self.team.warp * depth + round), age, page, present);
+        }
+    }
+
+    /// Waits for the token, and puts its queries in `queries`. The team with the newest slice puts
+    /// its key and value there, and in the cache.
+    fn take_token(&self, queries: Tile<Shared>, newest: [Tile<Shared>; 2]) {
+        let Self { team, layer, stage, .. } = *self;
+        let (shape, rows) = (stage.shape, stage.rows());
+        let widest =
+            1 << (team.threads() / (rows + 2)).ilog2().min(shape.chunks().trailing_zeros());
+        let rope = Rope::new(shape, team.lane, widest);
+        let row = team.warp * rope.rows + rope.row;
+        let (is_query, is_key) = (row.lt(rows), row.eq(rows));
+        let is_entry = !is_query & row.lt(rows + 2) & self.share.split.eq(0);
+        let kind = select(is_query, QUERY, select(is_key, KEY, VALUE));
+        let [key, value] = shape.key_and_value(self.kv_head);
+        let index = select(is_query, self.query_head(row), select(is_key, key, value));
+        let start = shape.projection(layer.projections, self.share.sequence, index);
+        let head = Head { wanted: is_entry | (is_query & self.has_query(row)), kind, start };
+
+        let turn = rope.turn(layer.rotation, kind, self.position);
+        let page = (self.pages() + self.position / PAGE_TOKENS).load();
+        let slot = self.position % PAGE_TOKENS + select(is_key, 0, PAGE_TOKENS);
+        let entry_row = self.position % SLICE_TOKENS + select(is_key, 0, SLICE_TOKENS);
+        for (exists, chunk) in team.deal(MMA_SIDE * shape.chunks()) {
+            let zeros = [Val::<u32>::default(); 4];
+            (queries.start + chunk * CHUNK_VALUES).cast().store_n_if(exists, zeros);
+        }
+
+        self.handoff.wait();
+        let chunks = rope.read(self.handoff, &[head]).remove(0);
+        // While those loads fly: the zeros must be in place before anything is written over them.
+        self.copier().wait(self.stage.depth - 1);
+        team.sync();
+        for (words, &chunk) in rope.apply(&turn, &chunks).into_iter().zip(&rope.chunks) {
+            let places = [queries.chunk(row, chunk), newest[0].chunk(entry_row, chunk)];
+            let [query, entry] = places.map(Ptr::address);
+            Ptr::<Shared, _>::from_address(select(is_query, query, entry))
+                .store_n_if(head.wanted, words);
+            let [keys, _] = self.cache.page(page);
+            keys.chunk(slot, chunk).store_n_if(is_entry & self.first_row.eq(0), words);
+        }
+        team.sync();
+    }
+
+    /// Passes this warp's slices through its softmax, refilling the ring behind it.
+    fn stream(&self, softmax: &Softmax, rings: Tile<Shared>) {
+        let Decode { warps, depth, .. } = self.stage;
+        let slot = Var::new(0u32);
+        for_range_rolled(self.first_age(), self.ages[1], warps, |age| {
+            let later = age + depth * warps;
+            let later_page = self.page(later);
+            let [keys, values] = slice(rings, self.team.warp * depth + slot.get());
+            self.copier().wait(depth - 1);
+            sync_warp();
+            let scores = softmax.scores(keys, SLICE_TOKENS);
+            softmax.mask(&scores, self.first_position(age), |_| self.position);
+            softmax.absorb(scores, values);
+            sync_warp();
+            self.fetch([keys, values], later, later_page, None);
+            slot.update(|slot| select(slot.eq(depth - 1), 0, slot + 1));
+        });
+    }
+
+    /// Copies a slice, if it is the team's, as one group.
+    fn fetch(&self, to: [Tile<Shared>; 2], age: Val<u32>, page: Val<u32>, rows: Option<Val<u32>>) {
+        when(age.lt(self.ages[1]), || {
+            for (to, from) in to.into_iter().zip(self.cache.from(page, self.first_position(age))) {
+                self.copier().copy(to, from, SLICE_TOKENS, rows);
+            }
+        });
+        self.copier().commit();
+    }
+
+    /// The age of this warp's first slice. For a warp with no ring it is past the team's last.
+    fn first_age(&self) -> Val<u32> {
+        let warp = self.team.warp;
+        select(warp.lt(self.stage.warps), self.ages[0] + warp, self.ages[1])
+    }
+
+    fn first_position(&self, age: Val<u32>) -> Val<u32> {
+        (self.position / SLICE_TOKENS - age) * SLICE_TOKENS
+    }
+
+    /// The page of a slice, if it is the team's.
+    fn page(&self, age: Val<u32>) -> Val<u32> {
+        (self.pages() + self.first_position(age) / PAGE_TOKENS).load_if(age.lt(self.ages[1]), 0)
+    }
+
+    fn pages(&self) -> Ptr<Global, u32> {
+        self.layer.table.pages_of(self.share.sequence)
+    }
+
+    fn query_head(&self, row: Val<u32>) -> Val<u32> {
+        self.kv_head * self.stage.shape.group + self.first_row + row
+    }
+
+    /// Whether one of the stage's rows is a head: the last set of a large group may be short.
+    fn has_query(&self, row: Val<u32>) -> Val<bool> {
+        (self.first_row + row).lt(self.stage.shape.group)
+    }
+
+    fn copier(&self) -> Copier {
+        Copier { thread: self.team.lane, threads: WARP_LANES }
+    }
+}
+
+/// The keys and the values in one slot of the rings.
+fn slice(rings: Tile<Shared>, slot: Val<u32>) -> [Tile<Shared>; 2] {
+    let keys = rings.skip(slot * (2 * SLICE_TOKENS));
+    [keys, keys.skip(SLICE_TOKENS)]
+}

@@ -1,0 +1,33 @@
+//! Causal grouped-query attention over a paged f16 cache.
+//!
+//! A step reads `projections`, f32 `[tokens, q | k | v]`, normalises and rotates q and k, appends k
+//! and v to the cache, and writes `inner`, f16 `[tokens, heads · dim]`, through an
+//! [`Operand`](crate::stage::Operand).
+//!
+//! | Batch | Stages | Limited by |
+//! |---|---|---|
+//! | One token in each sequence | [`decode`] | latency, then the memory's speed |
+//! | Any other | [`append`], then [`prompt`] | the tensor cores |
+//!
+//! All three prepare heads with `rope`, and both kinds of attention are the loop in `softmax`.
+
+pub mod append;
+mod cache;
+pub mod decode;
+mod kernels;
+mod layer;
+mod merge;
+pub mod prompt;
+mod rope;
+mod softmax;
+mod step;
+mod table;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+pub use layer::{Layer, Shape};
+pub use merge::Splits;
+pub use rope::Rotation;
+pub use step::AttentionStep;
+pub use table::{BatchShape, BatchTable, Run, Table};

@@ -1,0 +1,173 @@
+//! One warp's online softmax on the tensor cores.
+//!
+//! For each of its query rows the warp keeps `top`, `total = Σ 2^(score − top)` and
+//! `sums = Σ 2^(score − top) · value` while tiles of keys and values pass through it. Rows come in
+//! *bands* of eight, as an `mma` deals them: lane `l` holds row `l / 4` of each band.
+
+use warpweld_ptx::prelude::*;
+
+use super::tile::{CHUNK_VALUES, MMA_SIDE, Tile};
+
+/// The rows in a band.
+pub const BAND_ROWS: u32 = 8;
+
+/// The `top` of a row that has seen nothing. It is finite, so that differences of tops are never NaN.
+pub const NO_TOP: f32 = f32::MIN;
+
+/// How far a score may pass `top` before `top` moves. Weights up to 2⁸ lose nothing in f16, and
+/// after the first tiles hardly any tile then needs a maximum across lanes or a rescaling.
+const SLACK: f32 = 8.0;
+
+/// The accumulators of a matrix: `[rows / 16][columns / 8]`.
+struct Accumulators(Vec<Vec<[Var<f32>; 4]>>);
+
+impl Accumulators {
+    fn zeros(bands: usize, columns: u32) -> Self {
+        let row = |_| (0..columns / CHUNK_VALUES).map(|_| Var::array(0.0)).collect();
+        Self((0..bands.div_ceil(2)).map(row).collect())
+    }
+
+    /// This lane's two neighbours in each eight columns of a band.
+    fn band(&self, band: usize) -> impl Iterator<Item = [Var<f32>; 2]> {
+        self.0[band / 2].iter().map(move |sums| [sums[band % 2 * 2], sums[band % 2 * 2 + 1]])
+    }
+
+    /// Adds `a × b` to the 16 columns from `16 · step` on, with one `a` for each 16 rows.
+    fn add_product(&self, step: u32, a: &[[Val<F16x2>; 4]], b: [Val<F16x2>; 4]) {
+        for (row, &a) in self.0.iter().zip(a) {
+            mma(row[2 * step as usize], a, [b[0], b[1]]);
+            mma(row[2 * step as usize + 1], a, [b[2], b[3]]);
+        }
+    }
+}
+
+/// The products of a warp's queries with a tile of keys.
+pub struct Scores(Accumulators);
+
+/// A lane's share of one finished row.
+pub struct Row {
+    pub top: Val<f32>,
+    pub total: Val<f32>,
+    /// For each chunk, the sums at [`Softmax::column`] and the column after it.
+    pub sums: Vec<[Val<f32>; 2]>,
+}
+
+/// The running state.
+pub struct Softmax {
+    lane: Val<u32>,
+    queries: Tile<Shared>,
+    tops: Vec<Var<f32>>,
+    /// This lane's share of each total.
+    totals: Vec<Var<f32>>,
+    sums: Accumulators,
+}
+
+impl Softmax {
+    /// Starts on the first `bands` of `queries`, whose rows must exist up to a multiple of 16.
+    pub fn new(lane: Val<u32>, queries: Tile<Shared>, bands: u32) -> Self {
+        let each = |value: f32| (0..bands).map(|_| Var::new(value)).collect();
+        let sums = Accumulators::zeros(bands as usize, queries.dim);
+        Self { lane, queries, tops: each(NO_TOP), totals: each(0.0), sums }
+    }
+
+    /// This lane's row in each band.
+    pub fn rows(&self) -> impl Iterator<Item = Val<u32>> {
+        let first = self.lane / 4;
+        (0..self.tops.len() as u32).map(move |band| first + band * BAND_ROWS)
+    }
+
+    /// The first of this lane's two columns in each eight.
+    pub fn column(&self) -> Val<u32> {
+        self.lane % 4 * 2
+    }
+
+    /// Multiplies the queries by `positions` keys, a multiple of 16.
+    pub fn scores(&self, keys: Tile<Shared>, positions: u32) -> Scores {
+        let (lane, dim) = (self.lane, keys.dim);
+        let scores = Accumulators::zeros(self.tops.len(), positions);
+        let queries = self.queries.chunk(lane % 16, lane / 16);
+        let keys = keys.chunk(lane % 8 + lane / 16 * 8, lane / 8 % 2);
+        for depth in 0..dim / MMA_SIDE {
+            let query = |rows| load_matrices(queries + square(dim, rows, depth));
+            let queries: Vec<_> = (0..scores.0.len() as u32).map(query).collect();
+            for step in 0..positions / MMA_SIDE {
+                scores.add_product(step, &queries, load_matrices(keys + square(dim, step, depth)));
+            }
+        }
+        Scores(scores)
+    }
+
+    /// Hides from each row the keys past its own position. The tile's keys start at `first`.
+    pub fn mask(&self, scores: &Scores, first: Val<u32>, position: impl Fn(Val<u32>) -> Val<u32>) {
+        for (band, row) in self.rows().enumerate() {
+            let visible = (position(row) - first - self.column()).bitcast::<i32>();
+            for (pair, column) in scores.0.band(band).zip((0..).step_by(CHUNK_VALUES as usize)) {
+                for (score, column) in pair.into_iter().zip(column..) {
+                    score.update(|score| select(visible.ge(column), score, f32::NEG_INFINITY));
+                }
+            }
+        }
+    }
+
+    /// Takes in a tile. Its values must be finite even where they are masked.
+    pub fn absorb(&self, Scores(scores): Scores, values: Tile<Shared>) {
+        self.raise_tops(&scores);
+        let weigh = |(band, (top, total)): (usize, (&Var<f32>, &Var<f32>))| -> Vec<_> {
+            let pack = |pair: [Var<f32>; 2]| {
+                let [low, high] = pair.map(|score| (score.get() - top.get()).exp2_approx());
+                total.update(|total| total + (low + high));
+                Val::pack(low, high)
+            };
+            scores.band(band).map(pack).collect()
+        };
+        let mut weights: Vec<_> =
+            self.tops.iter().zip(&self.totals).enumerate().map(weigh).collect();
+        let chunks = weights[0].len();
+        weights.resize(weights.len().next_multiple_of(2), vec![Val::default(); chunks]);
+
+        let first = values.chunk(self.lane % 16, self.lane / 16);
+        for (at, depth) in (0..chunks).step_by(2).zip(0..) {
+            let operand = |[up, down]: &[Vec<_>; 2]| [up[at], down[at], up[at + 1], down[at + 1]];
+            let weights: Vec<_> = weights.as_chunks().0.iter().map(operand).collect();
+            for step in 0..values.dim / MMA_SIDE {
+                let values = load_matrices_transposed(first + square(values.dim, depth, step));
+                self.sums.add_product(step, &weights, values);
+            }
+        }
+    }
+
+    /// This lane's share of its row in each band.
+    pub fn finish(&self) -> Vec<Row> {
+        let row = |(band, (top, total)): (usize, (&Var<f32>, &Var<f32>))| Row {
+            top: top.get(),
+            total: across_row(total.get(), |a, b| a + b),
+            sums: self.sums.band(band).map(|pair| pair.map(Var::get)).collect(),
+        };
+        self.tops.iter().zip(&self.totals).enumerate().map(row).collect()
+    }
+
+    fn raise_tops(&self, scores: &Accumulators) {
+        let highest = |band| scores.band(band).flatten().map(Var::get).reduce(Val::max);
+        let highest: Vec<_> = (0..self.tops.len()).flat_map(highest).collect();
+        let passes = highest.iter().zip(&self.tops).map(|(score, top)| score.gt(top.get() + SLACK));
+        when(vote_any(passes.fold(false.into(), |any, passes| any | passes)), || {
+            for (band, (&highest, top)) in highest.iter().zip(&self.tops).enumerate() {
+                let raised = across_row(highest, Val::max).max(top.get());
+                let factor = (top.get() - raised).exp2_approx();
+                top.set(raised);
+                let rescaled = self.sums.band(band).flatten().chain([self.totals[band]]);
+                rescaled.for_each(|sum| sum.update(|sum| sum * factor));
+            }
+        });
+    }
+}
+
+/// The words from a tile's start to one of its 16×16 squares.
+fn square(dim: u32, down: u32, across: u32) -> u32 {
+    (down * dim + across * BAND_ROWS) * MMA_SIDE / 2
+}
+
+/// Combines the four lanes that hold a row.
+fn across_row(value: Val<f32>, combine: impl Fn(Val<f32>, Val<f32>) -> Val<f32>) -> Val<f32> {
+    [1u32, 2].into_iter().fold(value, |value, far| combine(value, value.shuffle_xor(far)))
+}

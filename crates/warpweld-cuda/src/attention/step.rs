@@ -1,0 +1,119 @@
+//! An attention step on the host: its memory, and the launches that run it.
+
+use warpweld_core::plan::Attention;
+use warpweld_core::{Capacity, Result, Weights};
+use warpweld_ptx::prelude::*;
+
+use super::cache::page_values;
+use super::decode::Decode;
+use super::kernels::{APPEND_TOKENS, AppendKernel, Args, DECODE_WARPS, DecodeKernel, PromptKernel};
+use super::prompt::Prompt;
+use super::rope::{self, Rotation};
+use super::{BatchShape, BatchTable, Layer, Shape, Splits};
+use crate::runtime::{Buffer, Gpu, Launch, Properties};
+use crate::stage::OperandLayout;
+
+/// The decoding kernel's shared memory, at most. It leaves half of a Hopper multiprocessor's to the
+/// product that it overlaps.
+const DECODE_SCRATCH_BYTES: usize = 106 << 10;
+
+/// The most teams that split one context. One of them reads the results of all, so more would cost
+/// more than they save.
+const MOST_SPLITS: u32 = 32;
+
+/// One attention step of a plan, with its cache. It must outlive its launches.
+pub struct AttentionStep {
+    gpu: Gpu,
+    shape: Shape,
+    decode: Decode,
+    eps: [f32; 2],
+    turns: Buffer<u64>,
+    gains: Buffer<f32>,
+    cache: Buffer<f16>,
+    means: Buffer<f16>,
+    log_totals: Buffer<f32>,
+    arrivals: Buffer<u32>,
+}
+
+impl AttentionStep {
+    /// Allocates the cache of a step whose plan has passed its check with these `weights`.
+    pub fn new(
+        gpu: &Gpu,
+        attention: &Attention,
+        weights: &Weights,
+        capacity: Capacity,
+    ) -> Result<Self> {
+        let shape = Shape::of(attention)?;
+        let decode = decode_stage(shape, gpu.properties());
+        // Contexts are split only until every multiprocessor has a team.
+        let teams = gpu.properties().multiprocessors;
+        let rows = teams * decode.rows() as usize;
+        let eps = attention.head_norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.eps));
+        Ok(Self {
+            gpu: gpu.clone(),
+            shape,
+            decode,
+            eps: eps.unwrap_or_default(),
+            turns: gpu.upload(&rope::turns(attention))?,
+            gains: gpu.upload(&rope::gains(shape, attention, weights))?,
+            cache: gpu.allocate(capacity.pages.saturating_mul(page_values(shape) as usize))?,
+            means: gpu.allocate(rows * shape.dim as usize)?,
+            log_totals: gpu.allocate(rows)?,
+            arrivals: gpu.zeros(teams)?,
+        })
+    }
+
+    /// The dependent launches that run the step on a batch of this shape, compiled if need be.
+    /// They read `projections`, and write the batch's rows of `inner`, which has this `layout`.
+    pub fn launches(
+        &self,
+        table: &BatchTable,
+        batch: BatchShape,
+        projections: Address<f32>,
+        inner: Address<F16x2>,
+        layout: OperandLayout,
+    ) -> Result<Vec<Launch>> {
+        let Self { gpu, shape, .. } = self;
+        let layer = self.layer(table, batch, projections);
+        let args: Args = Args { layer, splits: self.splits(batch), output: inner };
+        let launches = if batch.is_decoding() {
+            let kernel =
+                gpu.compile(&DecodeKernel { stage: self.decode, dim: shape.dim, layout })?;
+            let grid = [self.decode.head_sets(), batch.sequences as u32, args.splits.most];
+            vec![kernel.launch(grid, &args)]
+        } else {
+            let stage = Prompt::new(*shape, gpu.properties().target);
+            let append_grid = [(batch.tokens as u32).div_ceil(APPEND_TOKENS), shape.kv_heads, 1];
+            let prompt_grid = [stage.shares(), batch.runs as u32, 1];
+            vec![
+                gpu.compile(&AppendKernel(*shape))?.launch(append_grid, &args),
+                gpu.compile(&PromptKernel { stage, layout })?.launch(prompt_grid, &args),
+            ]
+        };
+        Ok(launches.into_iter().map(Launch::dependent).collect())
+    }
+
+    /// What the stages read, for a kernel that composes them itself.
+    pub fn layer(&self, table: &BatchTable, batch: BatchShape, projections: Address<f32>) -> Layer {
+        let (turns, gains) = (self.turns.address(), self.gains.address());
+        let rotation = Rotation { turns, gains, eps: self.eps };
+        Layer { table: table.addresses(batch), projections, rotation, cache: self.cache.address() }
+    }
+
+    /// How far the decoding stage may split this batch's contexts, and where its teams meet.
+    pub fn splits(&self, batch: BatchShape) -> Splits {
+        let contexts = (batch.sequences as u32 * self.decode.head_sets()).max(1);
+        Splits {
+            most: (self.arrivals.len() as u32 / contexts).clamp(1, MOST_SPLITS),
+            means: self.means.address(),
+            log_totals: self.log_totals.address(),
+            arrivals: self.arrivals.address(),
+        }
+    }
+}
+
+/// The decoding stage as its own kernel has it on this device.
+pub(super) fn decode_stage(shape: Shape, device: &Properties) -> Decode {
+    let scratch_bytes = device.shared_bytes_per_block.min(DECODE_SCRATCH_BYTES);
+    Decode::new(shape, DECODE_WARPS, scratch_bytes as u32)
+}

@@ -1,0 +1,183 @@
+//! A batch as the device sees it.
+//!
+//! One copy brings it over before a pass, and no kernel writes it, so a kernel may read it before it
+//! waits for the launch before it. Launches depend on the batch only through its [`BatchShape`].
+
+use std::cmp::Reverse;
+
+use warpweld_core::{Batch, Capacity, PAGE_TOKENS, Result};
+use warpweld_ptx::prelude::*;
+
+use crate::runtime::{Buffer, Command, Gpu, Pinned};
+
+/// The most tokens in a [`Run`].
+pub(super) const RUN_TOKENS: u32 = 128;
+const RUN_WORDS: usize = Run::BYTES / size_of::<u32>();
+
+record! {
+    /// Neighbouring tokens of one sequence: the unit in which prompts are shared out.
+    pub struct Run {
+        /// The sequence's place in the batch.
+        sequence: u32,
+        /// The first token's place in the batch.
+        first_token: u32,
+        /// How many tokens.
+        tokens: u32,
+        /// The first token's position.
+        position: u32,
+    }
+
+    /// The addresses of a batch's columns. Tokens are packed, sequence after sequence.
+    pub struct Table {
+        /// Each token's id.
+        tokens: Address<u32>,
+        /// Each token's position.
+        positions: Address<u32>,
+        /// The page that each token is written to.
+        token_pages: Address<u32>,
+        /// For each row of logits, its token's place in the batch.
+        logit_tokens: Address<u32>,
+        /// The runs, those with the longest context first.
+        runs: Address<Run>,
+        /// Each sequence's page table.
+        pages: Address<u32>,
+        /// The room that each page table has.
+        pages_per_sequence: u32,
+        /// How many tokens there are.
+        token_count: u32,
+    }
+}
+
+impl Table<Traced> {
+    pub(super) fn pages_of(&self, sequence: Val<u32>) -> Ptr<Global, u32> {
+        self.pages + sequence.mul_wide(self.pages_per_sequence)
+    }
+}
+
+/// The counts of a batch. Batches of one shape can replay one graph, whatever their positions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BatchShape {
+    /// The sequences.
+    pub sequences: usize,
+    /// The tokens of all of them.
+    pub tokens: usize,
+    /// The rows of logits.
+    pub logit_rows: usize,
+    /// The [`Run`]s.
+    pub runs: usize,
+}
+
+impl BatchShape {
+    /// The shape of `batch`.
+    pub fn of(batch: &Batch) -> Self {
+        let lengths = batch.iter().map(|sequence| sequence.tokens.len());
+        Self {
+            sequences: batch.len(),
+            tokens: lengths.clone().sum(),
+            logit_rows: batch.iter().map(|sequence| sequence.logit_rows).sum(),
+            runs: lengths.map(|tokens| tokens.div_ceil(RUN_TOKENS as usize)).sum(),
+        }
+    }
+
+    /// Whether every sequence has one token.
+    pub fn is_decoding(self) -> bool {
+        self.tokens == self.sequences
+    }
+
+    /// The word at which each column starts, in the order of [`Table`], and where the last ends.
+    fn starts(self, capacity: Capacity) -> [usize; 7] {
+        let Self { sequences, tokens, logit_rows, runs } = self;
+        let pages = sequences.saturating_mul(pages_per_sequence(capacity));
+        let mut start = 0usize;
+        [0, tokens, tokens, tokens, logit_rows, runs * RUN_WORDS, pages].map(|words| {
+            start = start.saturating_add(words);
+            start
+        })
+    }
+}
+
+fn pages_per_sequence(capacity: Capacity) -> usize {
+    capacity.context_tokens.div_ceil(PAGE_TOKENS)
+}
+
+/// The table's memory, on the host and on the device.
+pub struct BatchTable {
+    capacity: Capacity,
+    vocabulary: usize,
+    host: Pinned<u32>,
+    device: Buffer<u32>,
+}
+
+impl BatchTable {
+    /// Room for any batch within `capacity`.
+    pub fn new(gpu: &Gpu, capacity: Capacity, vocabulary: usize) -> Result<Self> {
+        let Capacity { sequences, batch_tokens: tokens, logit_rows, .. } = capacity;
+        let runs = sequences + tokens / RUN_TOKENS as usize;
+        let [.., words] = BatchShape { sequences, tokens, logit_rows, runs }.starts(capacity);
+        Ok(Self { capacity, vocabulary, device: gpu.allocate(words)?, host: gpu.pinned(words)? })
+    }
+
+    /// Checks `batch` against the capacity, waits for queued work, and writes the host's table.
+    pub fn fill(&mut self, batch: &Batch) -> Result<BatchShape> {
+        self.capacity.check(batch, self.vocabulary)?;
+        let shape = BatchShape::of(batch);
+        let [ids, positions, token_pages, mut logit_row, runs_start, pages, _] =
+            shape.starts(self.capacity);
+        // SAFETY: the table's owner also owns its uploads, and is in this call.
+        let words = unsafe { self.host.wait() }?;
+        let (mut token, mut runs) = (0, Vec::with_capacity(shape.runs));
+        for (index, sequence) in batch.iter().enumerate() {
+            let used = &sequence.pages[..sequence.end().div_ceil(PAGE_TOKENS)];
+            let first_page = pages + index * pages_per_sequence(self.capacity);
+            words[first_page..][..used.len()].copy_from_slice(used);
+            for (offset, &id) in sequence.tokens.iter().enumerate() {
+                let (position, left) = (sequence.position + offset, sequence.tokens.len() - offset);
+                words[ids + token] = id;
+                words[positions + token] = position as u32;
+                words[token_pages + token] = used[position / PAGE_TOKENS];
+                if left <= sequence.logit_rows {
+                    words[logit_row] = token as u32;
+                    logit_row += 1;
+                }
+                if offset.is_multiple_of(RUN_TOKENS as usize) {
+                    let [sequence, first_token, left, position] =
+                        [index, token, left, position].map(|count| count as u32);
+                    runs.push(Run {
+                        sequence,
+                        first_token,
+                        tokens: left.min(RUN_TOKENS),
+                        position,
+                    });
+                }
+                token += 1;
+            }
+        }
+        runs.sort_by_key(|run: &Run| Reverse(run.position + run.tokens));
+        for (run, place) in runs.iter().zip(words[runs_start..].chunks_mut(RUN_WORDS)) {
+            run.write_to(bytemuck::cast_slice_mut(place));
+        }
+        Ok(shape)
+    }
+
+    /// The command that brings a batch of this shape to the device. It must come first in a pass.
+    pub fn upload(&self, shape: BatchShape) -> Result<Command> {
+        let [.., words] = shape.starts(self.capacity);
+        self.host.copy_to(&self.device, words)
+    }
+
+    /// Where kernels find a batch of this shape.
+    pub fn addresses(&self, shape: BatchShape) -> Table {
+        let [tokens, positions, token_pages, logit_tokens, runs, pages, _] =
+            shape.starts(self.capacity).map(|start| self.device.address() + start);
+        Table {
+            tokens,
+            positions,
+            token_pages,
+            logit_tokens,
+            runs: runs.cast(),
+            pages,
+            pages_per_sequence: pages_per_sequence(self.capacity) as u32,
+            token_count: shape.tokens as u32,
+        }
+    }
+}

@@ -127,8 +127,11 @@ impl Product {
 
     /// The start of a band of part `index`.
     fn band(&self, args: &ProductArgs<Traced>, index: usize, band: Val<u32>) -> Ptr<Global, u8> {
-        let part = self.parts[index];
-        args.weights[index] + band.mul_wide(self.columns / part.tile_columns() * part.tile_bytes())
+        args.weights[index] + band.mul_wide(self.band_bytes(index))
+    }
+
+    fn band_bytes(&self, index: usize) -> u32 {
+        self.columns / self.parts[index].tile_columns() * self.parts[index].tile_bytes()
     }
 
     /// The bias of one term of output `row`.

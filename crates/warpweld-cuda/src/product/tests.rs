@@ -101,3 +101,44 @@ fn products_match_the_reference_on_a_gpu() {
         check_all(&Gpu::cuda(0, target).unwrap());
     }
 }
+
+#[test]
+#[ignore = "scratch"]
+fn dump() {
+    use crate::runtime::{KernelSpec, Properties};
+    let device = Properties {
+        name: String::new(),
+        target: Target::Sm90a,
+        multiprocessors: 132,
+        shared_bytes_per_block: 232448,
+        shared_bytes_per_multiprocessor: 233472,
+    };
+    let p = |columns, parts: &[(WeightType, u32)], finish| Product {
+        columns,
+        parts: parts.iter().map(|&(ty, rows)| Part { ty, rows }).collect(),
+        bias: false,
+        finish,
+    };
+    use WeightType::*;
+    for (p, normed) in [
+        (p(4096, &[(Q4_K, 5120), (Q6_K, 1024)], Finish::Store), true),
+        (p(4096, &[(Q4_K, 14336), (Q4_K, 14336)], Finish::SwiGlu), true),
+        (p(14336, &[(Q6_K, 4096)], Finish::Add), false),
+        (p(14336, &[(Q4_K, 4096)], Finish::Add), false),
+    ] {
+        for k in [
+            Gemv::choose(p.clone(), 1, normed, &device).unwrap().build(device.target),
+            Gemm::choose(p, 2048, 2048, &device).unwrap().build(device.target),
+        ] {
+            let a = warpweld_ptx::ptxas::assemble(&k).unwrap();
+            println!(
+                "{} regs {} spill {} {:?}",
+                k.entry().name,
+                a.registers,
+                a.spill_bytes,
+                a.warnings
+            );
+            std::fs::write(format!("/tmp/{}.cubin", k.entry().name), a.cubin).unwrap();
+        }
+    }
+}

@@ -11,5 +11,5 @@ mod team;
 
 pub use handoff::Handoff;
 pub use operand::{Operand, OperandLayout};
-pub use ring::{Drainer, Filler, Ring};
+pub use ring::{Drainer, Filler, Pieces, Ring};
 pub use team::Team;

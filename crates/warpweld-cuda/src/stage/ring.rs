@@ -118,6 +118,28 @@ impl Cursor {
     }
 }
 
+/// Equal runs of global memory, evenly spaced. Sizes and addresses are multiples of 16.
+#[derive(Clone, Copy)]
+pub struct Pieces {
+    /// Where the first starts.
+    pub first: Ptr<Global, u8>,
+    /// The size of each.
+    pub bytes: Val<u32>,
+    /// How many there are.
+    pub count: u32,
+    /// The distance from one to the next.
+    pub stride_bytes: u32,
+    /// How many exist in memory. The last of those stands in for the rest.
+    pub distinct: Val<u32>,
+}
+
+impl Pieces {
+    /// A single run.
+    pub fn one(first: Ptr<Global, u8>, bytes: impl Into<Val<u32>>) -> Self {
+        Self { first, bytes: bytes.into(), count: 1, stride_bytes: 0, distinct: 1.into() }
+    }
+}
+
 /// The end of a ring that parcels go into.
 #[derive(Clone, Copy)]
 pub struct Filler {
@@ -133,38 +155,46 @@ pub struct Filler {
 }
 
 impl Filler {
-    /// Waits for room, then starts to fetch a parcel made of `pieces` runs of `piece_bytes` each.
-    /// Sizes and sources are multiples of 16.
-    pub fn push(
-        self,
-        pieces: u32,
-        piece_bytes: Val<u32>,
-        source: impl FnOnce(Val<u32>) -> Ptr<Global, u8>,
-    ) {
-        let (bytes, filled) = (piece_bytes * pieces, self.cursor.ring.filled);
+    /// Waits for room, then starts to fetch a parcel: the pieces of each of `sources`, in order.
+    pub fn push(self, sources: &[Pieces]) {
+        let mut offsets = vec![Val::from(0u32)];
+        for (i, pieces) in sources.iter().enumerate() {
+            offsets.push(offsets[i] + pieces.bytes * pieces.count);
+        }
+        let (bytes, filled) = (offsets[sources.len()], self.cursor.ring.filled);
         let (parcel, start, skipped_bytes) = self.cursor.advance(bytes);
         self.take_room(parcel, skipped_bytes + bytes);
         if let Some(in_flight) = self.in_flight {
             when(parcel.ge(in_flight), || filled.wait(parcel - in_flight));
         }
-        let each_piece = |copy: &dyn Fn(Ptr<Shared, u8>, Ptr<Global, u8>)| match pieces {
-            1 => copy(start, source(0.into())),
-            _ => for_range(0u32, pieces, 1u32, |i| copy(start + i * piece_bytes, source(i))),
+        let each_piece = |copy: &dyn Fn(Ptr<Shared, u8>, Ptr<Global, u8>, Val<u32>)| {
+            for (&Pieces { first, bytes, count, stride_bytes, distinct }, &offset) in
+                sources.iter().zip(&offsets)
+            {
+                let piece = |i: Val<u32>| {
+                    copy(
+                        start + offset + i * bytes,
+                        first + i.min(distinct - 1) * stride_bytes,
+                        bytes,
+                    );
+                };
+                if count == 1 { piece(0.into()) } else { for_range(0u32, count, 1u32, piece) }
+            }
         };
         let own = lane_index() * 16;
         if target().has(Feature::BulkCopy) {
-            when(lane_index().eq(0), || {
+            when(elect_lane(), || {
                 let signal = filled.of(parcel);
                 signal.arrive_expect_bytes(bytes);
-                each_piece(&|to, from| bulk_copy(to, from, piece_bytes, signal, self.eviction));
+                each_piece(&|to, from, bytes| bulk_copy(to, from, bytes, signal, self.eviction));
             });
         } else if target().has(Feature::AsyncCopy) {
-            each_piece(&|to, from| {
-                for_range(own, piece_bytes, WARP_BYTES, |at| copy_async(to + at, from + at));
+            each_piece(&|to, from, bytes| {
+                for_range(own, bytes, WARP_BYTES, |at| copy_async(to + at, from + at));
             });
             filled.of(parcel).arrive_after_copies();
         } else {
-            each_piece(&|to, from| copy_through_registers(to, from, own, piece_bytes));
+            each_piece(&|to, from, bytes| copy_through_registers(to, from, own, bytes));
             filled.arrive(parcel);
         }
     }

@@ -98,7 +98,8 @@ impl Chunk<'_> {
     fn floats(&self, float: Float, pair: usize) -> Val<F16x2> {
         let word = |plane: usize| self.codes[plane].words[pair];
         let (low, high) = match float {
-            Float::F16 => return word(0).bitcast(),
+            // A copy, since a `wgmma` may still read it when the next chunk is loaded.
+            Float::F16 => return Var::new(word(0)).get().bitcast(),
             Float::BF16 => (Val::from(0u32), word(0)),
             Float::F32 => (word(0), word(1)),
         };

@@ -4,7 +4,7 @@ use warpweld_ptx::prelude::*;
 
 use super::{Gemm, LINE_BYTES, WARPS};
 use crate::product::{Finish, ProductArgs, swiglu};
-use crate::stage::{Drainer, Filler, Operand, OperandLayout, Team};
+use crate::stage::{Drainer, Filler, Operand, OperandLayout, Pieces, Team};
 use crate::weights::layout::{BAND_ROWS, CHUNK_COLUMNS, Layout};
 use crate::weights::tile::{CHUNK_STEPS, Chunk, Tile};
 
@@ -49,18 +49,24 @@ impl Patch<'_> {
     pub fn fill(&self, [weights, panels]: [Filler; 2]) {
         let product = &self.gemm.product;
         self.each_stride(|stride| {
-            for sheet in &self.sheets {
+            let pieces = |sheet: &Sheet| {
                 // A sheet that hangs over the matrix's edge repeats the last band.
-                let last_band = product.parts[sheet.part].bands() - 1;
-                weights.push(WARPS, sheet.piece_bytes.into(), |warp| {
-                    let band = (sheet.first_band + warp).min(last_band);
-                    product.band(self.args, sheet.part, band) + stride * sheet.piece_bytes
-                });
-            }
+                let bands = product.parts[sheet.part].bands();
+                let first_band = sheet.first_band.min(bands - 1);
+                Pieces {
+                    first: product.band(self.args, sheet.part, first_band)
+                        + stride * sheet.piece_bytes,
+                    bytes: sheet.piece_bytes.into(),
+                    count: WARPS,
+                    stride_bytes: product.band_bytes(sheet.part),
+                    distinct: bands - first_band,
+                }
+            };
+            weights.push(&self.sheets.iter().map(pieces).collect::<Vec<_>>());
             for_range_rolled(0u32, self.stride_columns, CHUNK_COLUMNS as u32, |column| {
                 let column = stride * self.stride_columns + column;
                 let panel = self.operand(self.args.operand).pair(self.first_token, column);
-                panels.push(1, self.panel_bytes().into(), |_| panel.cast());
+                panels.push(&[Pieces::one(panel.cast(), self.panel_bytes())]);
             });
         });
     }
@@ -73,10 +79,12 @@ impl Patch<'_> {
         let sums: Vec<Sums> = self.sheets.iter().map(zeros).collect();
         let asynchronous = target().has(Feature::Wgmma);
         self.each_stride(|stride| {
-            let take = |sheet: &Sheet| {
-                weights.take(WARPS * sheet.piece_bytes) + team.warp * sheet.piece_bytes
-            };
-            let pieces: Vec<_> = self.sheets.iter().map(take).collect();
+            let bytes = self.sheets.iter().map(|sheet| WARPS * sheet.piece_bytes);
+            let (mut next, mut pieces) = (weights.take(bytes.sum::<u32>()), Vec::new());
+            for sheet in &self.sheets {
+                pieces.push(next + team.warp * sheet.piece_bytes);
+                next += WARPS * sheet.piece_bytes;
+            }
             let mut tiles: Vec<Option<Tile<Shared>>> = pieces.iter().map(|_| None).collect();
             for number in 0..self.stride_chunks() {
                 let mut chunks = Vec::new();
@@ -100,7 +108,7 @@ impl Patch<'_> {
                     panels.release();
                 }
             }
-            pieces.iter().for_each(|_| weights.release());
+            weights.release();
         });
         if asynchronous {
             wgmma_wait(0);

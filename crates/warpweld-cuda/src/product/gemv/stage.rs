@@ -8,7 +8,7 @@ use warpweld_ptx::prelude::*;
 
 use crate::norm::NormStage;
 use crate::product::{Finish, Part, Product, ProductArgs, swiglu};
-use crate::stage::{Drainer, Filler, Handoff, Operand, OperandLayout, Team};
+use crate::stage::{Drainer, Filler, Handoff, Operand, OperandLayout, Pieces, Team};
 use crate::weights::layout::{BAND_ROWS, Layout};
 use crate::weights::tile::{CHUNK_STEPS, Tile};
 
@@ -140,7 +140,7 @@ impl GemvStage {
             for run in self.runs(args, round) {
                 let tile_bytes = run.part.tile_bytes();
                 self.each_parcel(&run, |first, tiles| {
-                    ring.push(1, tiles * tile_bytes, |_| run.start + first * tile_bytes);
+                    ring.push(&[Pieces::one(run.start + first * tile_bytes, tiles * tile_bytes)]);
                 });
             }
         });

@@ -1,0 +1,119 @@
+//! Products of floats, for dense weights and for attention.
+//!
+//! A strip is stored column by column. Each column is widened to f32 in registers and meets a tile
+//! of tokens, so one token is limited by memory and many by the rate of multiply-adds.
+
+use std::marker::PhantomData;
+
+use bytemuck::{Pod, cast, cast_slice, cast_slice_mut, pod_read_unaligned};
+use half::{bf16, f16};
+
+use super::{Codec, prefetch_after};
+use crate::input::{Form, Input};
+use crate::lanes::{LANES, Lanes};
+use crate::simd::{Simd, for_tiles};
+
+/// One slab of one strip, as `[column][row]`.
+pub type Square<E> = [[E; LANES]; LANES];
+
+/// A float that weights are stored as.
+pub trait Element: Pod + Send + Sync {
+    fn widen<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn widen<S: Simd>(_: S, values: &Lanes) -> S::Floats {
+        cast(*values)
+    }
+}
+
+impl Element for f16 {
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats {
+        simd.widen_f16(values)
+    }
+}
+
+impl Element for bf16 {
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats {
+        simd.widen_bf16(values)
+    }
+}
+
+/// `sums[token] += Σ columns[c] · inputs[token][c]`, over at most 32 columns.
+pub fn multiply<S: Simd, E: Element>(
+    simd: S,
+    columns: &[[E; LANES]],
+    inputs: &[Lanes],
+    sums: &mut [Lanes],
+) {
+    simd.vectorize(
+        #[inline(always)]
+        || for_tiles!(S::FLOAT_TILE_TOKENS, (inputs, sums) => tile(simd, columns, inputs, sums)),
+    );
+}
+
+#[inline(always)]
+fn tile<S: Simd, E: Element, const TOKENS: usize>(
+    simd: S,
+    columns: &[[E; LANES]],
+    inputs: &[Lanes; TOKENS],
+    sums: &mut [Lanes; TOKENS],
+) {
+    let mut registers = [simd.splat(0.0); TOKENS];
+    for token in 0..TOKENS {
+        registers[token] = cast(sums[token]);
+    }
+    for (index, column) in (0..LANES).zip(columns) {
+        prefetch_after(simd, column.as_ptr().cast(), size_of_val(column));
+        let column = E::widen(simd, column);
+        for (sum, input) in registers.iter_mut().zip(inputs) {
+            *sum = simd.mul_add(column, simd.splat(input[index]), *sum);
+        }
+    }
+    for token in 0..TOKENS {
+        sums[token] = cast(registers[token]);
+    }
+}
+
+/// Weights that are floats of type `E`.
+pub struct Dense<S, E>(pub S, pub PhantomData<E>);
+
+impl<S: Simd, E: Element> Codec for Dense<S, E> {
+    fn form(&self) -> Form {
+        Form::Floats
+    }
+
+    fn pack(&self, rows: &[u8], row_bytes: usize, strip: &mut [u8]) {
+        let slab_bytes = size_of::<[E; LANES]>();
+        for (slab, square) in cast_slice_mut::<_, Square<E>>(strip).iter_mut().enumerate() {
+            for (lane, row) in (0..LANES).zip(rows.chunks_exact(row_bytes)) {
+                let values = row[slab * slab_bytes..].chunks_exact(size_of::<E>());
+                for (column, value) in square.iter_mut().zip(values) {
+                    column[lane] = pod_read_unaligned(value);
+                }
+            }
+        }
+    }
+
+    fn decode(&self, strip: &[u8], slab: usize, square: &mut Square<f32>) {
+        self.0.vectorize(
+            #[inline(always)]
+            || {
+                let stored = &cast_slice::<_, Square<E>>(strip)[slab];
+                for (column, stored) in square.iter_mut().zip(stored) {
+                    *column = cast(E::widen(self.0, stored));
+                }
+            },
+        );
+    }
+
+    fn multiply(&self, strip: &[u8], input: &Input, sums: &mut [Lanes]) {
+        let slabs = input.floats.chunks_exact(sums.len());
+        for (square, inputs) in cast_slice::<_, Square<E>>(strip).iter().zip(slabs) {
+            multiply(self.0, square, inputs, sums);
+        }
+    }
+}

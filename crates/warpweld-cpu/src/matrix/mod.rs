@@ -1,0 +1,154 @@
+//! Matrices, packed strip by strip, and their products.
+
+pub mod dense;
+mod layout;
+mod quantised;
+mod repack;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::Arc;
+
+use half::{bf16, f16};
+use warpweld_core::{Progress, Weight, WeightType, Weights, block};
+
+use self::dense::{Dense, Square};
+use self::layout::{Format, Layout};
+use self::quantised::Quantised;
+use crate::input::{Form, Input};
+use crate::lanes::{LANES, Lanes, slabs};
+use crate::memory::Buffer;
+use crate::pool::Pool;
+use crate::simd::Simd;
+
+const CACHE_LINE_BYTES: usize = 64;
+/// How far ahead of a product its weights are fetched.
+const PREFETCH_BYTES: usize = 4096;
+
+/// What is particular to one type of weight, on one instruction set.
+trait Codec: Send + Sync {
+    /// The form of input that [`multiply`](Self::multiply) reads.
+    fn form(&self) -> Form;
+
+    /// Packs up to 32 rows, as a file stores them, into a zeroed strip.
+    fn pack(&self, rows: &[u8], row_bytes: usize, strip: &mut [u8]);
+
+    /// The values of one slab of a strip.
+    fn decode(&self, strip: &[u8], slab: usize, square: &mut Square<f32>);
+
+    /// Adds the strip's product with each token of `input` to that token's `sums`.
+    fn multiply(&self, strip: &[u8], input: &Input, sums: &mut [Lanes]);
+}
+
+fn codec<S: Simd>(simd: S, ty: WeightType, precise: bool) -> Arc<dyn Codec> {
+    macro_rules! by_type {
+        (dense: $($dense:ident as $element:ty),*; blocks: $($name:ident),*) => {
+            match ty {
+                $(WeightType::$dense => Arc::new(Dense::<S, $element>(simd, PhantomData)),)*
+                $(WeightType::$name => {
+                    struct Blocks;
+                    impl Format for Blocks {
+                        const LAYOUT: Layout = Layout::new(&block::$name);
+                    }
+                    Arc::new(Quantised::<S, Blocks>::new(simd, precise))
+                })*
+            }
+        };
+    }
+    by_type!(dense: F32 as f32, F16 as f16, BF16 as bf16; blocks: Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K)
+}
+
+/// Fetches what a product will read some time after the `bytes` bytes at `start`.
+#[inline(always)]
+fn prefetch_after<S: Simd>(simd: S, start: *const u8, bytes: usize) {
+    for line in 0..bytes.div_ceil(CACHE_LINE_BYTES) {
+        simd.prefetch(start.wrapping_add(PREFETCH_BYTES + line * CACHE_LINE_BYTES));
+    }
+}
+
+/// A packed matrix. It is padded with zeros to whole strips and slabs, and otherwise as large as
+/// in its file.
+#[derive(Clone)]
+pub struct Matrix {
+    codec: Arc<dyn Codec>,
+    memory: Arc<Buffer<u8>>,
+    start: usize,
+    strip_bytes: usize,
+    pub strips: usize,
+    pub slabs: usize,
+}
+
+impl Matrix {
+    /// The bytes that `weight` takes once packed.
+    pub fn packed_bytes(weight: &Weight) -> usize {
+        slabs(weight.rows()) * strip_bytes(weight)
+    }
+
+    /// Packs the named weights into one buffer, unless there is no room.
+    pub fn pack_all<'a, S: Simd>(
+        (simd, pool): (S, &mut Pool),
+        names: &BTreeSet<&'a str>,
+        weights: &Weights,
+        precise: bool,
+        progress: Progress,
+    ) -> Option<BTreeMap<&'a str, Self>> {
+        let (mut end, codecs) = (0, WeightType::ALL.map(|ty| (ty, codec(simd, ty, precise))));
+        let codecs = BTreeMap::from(codecs);
+        let place = |&name: &&'a str| {
+            let (weight, start) = (&weights[name], end);
+            end += Self::packed_bytes(weight);
+            (name, weight, codecs[&weight.ty()].clone(), start..end)
+        };
+        let places: Vec<(_, _, _, Range<usize>)> = names.iter().map(place).collect();
+        let mut memory = Buffer::new(&[end])?.with_huge_pages();
+        for (_, weight, codec, bytes) in &places {
+            let sources: Vec<_> = weight.bytes().chunks(LANES * weight.row_bytes()).collect();
+            pool.for_chunks(&mut memory[bytes.clone()], strip_bytes(weight), |_, index, strip| {
+                codec.pack(sources[index], weight.row_bytes(), strip);
+            });
+            progress(weight.bytes().len() as u64);
+        }
+        let memory = Arc::new(memory);
+        let matrices = places.into_iter().map(|(name, weight, codec, bytes)| {
+            let matrix = Self {
+                codec,
+                memory: memory.clone(),
+                start: bytes.start,
+                strip_bytes: strip_bytes(weight),
+                strips: slabs(weight.rows()),
+                slabs: slabs(weight.columns()),
+            };
+            (name, matrix)
+        });
+        Some(matrices.collect())
+    }
+
+    /// The form of input that [`multiply`](Self::multiply) reads.
+    pub fn form(&self) -> Form {
+        self.codec.form()
+    }
+
+    /// Adds one strip's product with each token of `input` to that token's `sums`.
+    pub fn multiply(&self, strip: usize, input: &Input, sums: &mut [Lanes]) {
+        self.codec.multiply(self.strip(strip), input, sums);
+    }
+
+    /// Sets `values` to one slab of each of `rows`.
+    pub fn look_up(&self, slab: usize, rows: &[u32], values: &mut [Lanes]) {
+        let mut square = [[0.0; LANES]; LANES];
+        for (&row, values) in rows.iter().zip(values) {
+            self.codec.decode(self.strip(row as usize / LANES), slab, &mut square);
+            *values = std::array::from_fn(|column| square[column][row as usize % LANES]);
+        }
+    }
+
+    fn strip(&self, index: usize) -> &[u8] {
+        &self.memory[self.start + index * self.strip_bytes..][..self.strip_bytes]
+    }
+}
+
+fn strip_bytes(weight: &Weight) -> usize {
+    let (ty, columns) = (weight.ty(), weight.columns().next_multiple_of(LANES));
+    LANES * (columns / ty.block_values()) * ty.block_bytes()
+}

@@ -1,0 +1,103 @@
+//! AVX-512 with VNNI: a vector is two of its 32 registers.
+
+use std::arch::x86_64::*;
+
+use bytemuck::{cast, cast_ref};
+use half::{bf16, f16};
+
+use super::{Simd, by_parts};
+use crate::lanes::LANES;
+
+type Floats = [__m512; 2];
+type Words = [__m512i; 2];
+
+/// Proof that this machine has AVX-512 with VNNI.
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn dot_quads(self, sums: Words, codes: Words, inputs: Words) -> Words {
+        // SAFETY: `self` proves that VNNI is present.
+        unsafe {
+            [
+                _mm512_dpbusd_epi32(sums[0], codes[0], inputs[0]),
+                _mm512_dpbusd_epi32(sums[1], codes[1], inputs[1]),
+            ]
+        }
+    }
+}
+
+impl Simd for Avx512 {
+    type Floats = Floats;
+    type Words = Words;
+
+    const NAME: &'static str = "AVX-512 VNNI";
+    const FUSES: bool = true;
+    const FLOAT_TILE_TOKENS: usize = 8;
+    const INTEGER_TILE_TOKENS: usize = 4;
+
+    #[inline(always)]
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(kernel) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    by_parts! {
+        i in 0..2;
+        fn splat(value: f32) -> Floats = _mm512_set1_ps(value);
+        fn widen_f16(values: &[f16; LANES]) -> Floats = _mm512_cvtph_ps(half(cast_ref(values), i));
+        fn widen_bf16(values: &[bf16; LANES]) -> Floats = _mm512_castsi512_ps(
+            _mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(half(cast_ref(values), i)))
+        );
+        fn to_floats(words: Words) -> Floats = _mm512_cvtepi32_ps(words[i]);
+        fn mul(a: Floats, b: Floats) -> Floats = _mm512_mul_ps(a[i], b[i]);
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats = _mm512_fmadd_ps(a[i], b[i], c[i]);
+        fn splat_word(value: i32) -> Words = _mm512_set1_epi32(value);
+        fn add_words(a: Words, b: Words) -> Words = _mm512_add_epi32(a[i], b[i]);
+        fn and(a: Words, b: Words) -> Words = _mm512_and_si512(a[i], b[i]);
+        fn or(a: Words, b: Words) -> Words = _mm512_or_si512(a[i], b[i]);
+        fn shift_left(words: Words, bits: usize) -> Words =
+            _mm512_sllv_epi32(words[i], _mm512_set1_epi32(bits as i32));
+        fn shift_right(words: Words, bits: usize) -> Words =
+            _mm512_srlv_epi32(words[i], _mm512_set1_epi32(bits as i32));
+    }
+
+    #[inline(always)]
+    fn dot<const TOKENS: usize>(
+        self,
+        sums: &mut [Words; TOKENS],
+        codes: &[Words],
+        _: usize,
+        inputs: [&[[i8; 4]]; TOKENS],
+    ) {
+        for (i, &codes) in codes.iter().enumerate() {
+            for (sums, inputs) in sums.iter_mut().zip(inputs) {
+                *sums = self.dot_quads(*sums, codes, self.splat_word(cast(inputs[i])));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn half(values: &[[u16; 16]; 2], index: usize) -> __m256i {
+    cast(values[index])
+}

@@ -1,0 +1,144 @@
+//! The vector operations that products are written over, once for each instruction set.
+//!
+//! A vector has [`LANES`] lanes everywhere, in as many registers as that takes, so layouts and
+//! kernels are the same on every machine. Only the number of tokens in a tile differs.
+//!
+//! Code gets an instruction set's features by being inlined into [`Simd::vectorize`]. So whatever
+//! a kernel calls is `#[inline(always)]`, and vectors stay out of closures that might not be.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use crate::lanes::LANES;
+
+/// An instruction set. A value of the type is proof that this machine has it.
+pub trait Simd: Copy + Send + Sync + 'static {
+    /// One f32 a lane.
+    type Floats: Pod;
+    /// 32 bits a lane.
+    type Words: Pod;
+
+    /// The name that users know.
+    const NAME: &'static str;
+    /// Whether a fused multiply-add is one instruction.
+    const FUSES: bool;
+    /// The most tokens whose sums stay in registers during a product of floats.
+    const FLOAT_TILE_TOKENS: usize;
+    /// The same for a product of integers, which keeps its weights in registers too.
+    const INTEGER_TILE_TOKENS: usize;
+
+    /// Runs `kernel`, which must be `#[inline(always)]`, with this instruction set enabled.
+    fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// Starts to fetch the cache line at `address`, which need not be valid.
+    fn prefetch(self, address: *const u8);
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn widen_f16(self, values: &[f16; LANES]) -> Self::Floats;
+    fn widen_bf16(self, values: &[bf16; LANES]) -> Self::Floats;
+    /// Converts signed integers.
+    fn to_floats(self, words: Self::Words) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a · b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+
+    fn splat_word(self, value: i32) -> Self::Words;
+    fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn shift_left(self, words: Self::Words, bits: usize) -> Self::Words;
+    /// Shifts zeros in.
+    fn shift_right(self, words: Self::Words, bits: usize) -> Self::Words;
+
+    /// Adds to each lane of `sums[t]`, for each `i`, the dot product of that lane's four unsigned
+    /// bytes in `codes[i]` with `inputs[t][i]`. Codes have `code_bits` bits; no input is −128.
+    fn dot<const TOKENS: usize>(
+        self,
+        sums: &mut [Self::Words; TOKENS],
+        codes: &[Self::Words],
+        code_bits: usize,
+        inputs: [&[[i8; 4]]; TOKENS],
+    );
+}
+
+/// The choice between the implementations of [`Simd`].
+#[derive(Clone, Copy, Debug)]
+pub enum InstructionSet {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable(portable::Portable),
+}
+
+impl InstructionSet {
+    /// Those that this machine has, fastest first. There is always one.
+    pub fn available() -> Vec<Self> {
+        let detected = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Self::Avx2),
+            Some(Self::Portable(portable::Portable)),
+        ];
+        detected.into_iter().flatten().collect()
+    }
+}
+
+/// Evaluates `$body` with `$simd` bound to the [`Simd`] that an [`InstructionSet`] stands for.
+macro_rules! with_simd {
+    ($set:expr, $simd:ident => $body:expr) => {
+        match $set {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::InstructionSet::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::InstructionSet::Avx2($simd) => $body,
+            $crate::simd::InstructionSet::Portable($simd) => $body,
+        }
+    };
+}
+pub(crate) use with_simd;
+
+/// Defines methods of [`Simd`] by what they do to part `$i` of a vector: a register, or a lane.
+macro_rules! by_parts {
+    ($i:ident in 0..$parts:expr; $(fn $name:ident($($arg:ident: $ty:ty),*) -> $out:ident = $part:expr;)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe, unused_variables, clippy::macro_metavars_in_unsafe)]
+        fn $name(self, $($arg: $ty),*) -> Self::$out {
+            let mut vector: Self::$out = bytemuck::Zeroable::zeroed();
+            for $i in 0..$parts {
+                // SAFETY: a part is computed by intrinsics that touch no memory, from the
+                // instruction set that `self` proves to be present.
+                vector[$i] = unsafe { $part };
+            }
+            vector
+        }
+    )*};
+}
+use by_parts;
+
+/// Runs `$body` on the matching tiles of two slices with one element a token, as arrays of at most
+/// `$most` elements. The body is compiled once for each length.
+macro_rules! for_tiles {
+    ($most:expr, ($inputs:ident, $sums:ident) => $body:expr) => {{
+        let mut rest = ($inputs, $sums);
+        for_tiles!(@lengths 8 4 3 2 1; $most, rest, $inputs, $sums, $body);
+        debug_assert!(rest.0.is_empty() && rest.1.is_empty());
+    }};
+    (@lengths $($length:literal)*; $most:expr, $rest:ident, $inputs:ident, $sums:ident, $body:expr) => {$(
+        if const { $length <= $most } {
+            let (inputs, sums) = ($rest.0.as_chunks::<$length>(), $rest.1.as_chunks_mut::<$length>());
+            for ($inputs, $sums) in inputs.0.iter().zip(sums.0) {
+                $body;
+            }
+            $rest = (inputs.1, sums.1);
+        }
+    )*};
+}
+pub(crate) use for_tiles;

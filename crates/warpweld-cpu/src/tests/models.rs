@@ -1,0 +1,194 @@
+//! Whole models, against the reference.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use warpweld_core::compare::worst_error;
+use warpweld_core::plan::{Heads, Pairing, Rope, Step};
+use warpweld_core::reference::Reference;
+use warpweld_core::synthetic::{Random, Shape};
+use warpweld_core::{Error, Weight, WeightType};
+
+use super::*;
+
+/// What the f16 cache may cost.
+const FLOAT_BOUND: f64 = 3e-3;
+/// One product of int8 activations may cost 3e-2. A layer and its logits chain five, whose errors
+/// are independent and so grow by √5.
+const INTEGER_BOUND: f64 = 3e-2 * 2.236;
+
+fn odd_shape() -> Shape {
+    Shape {
+        hidden: 45,
+        ffn: 71,
+        heads: Heads { query: 6, kv: 2, dim: 38 },
+        vocabulary: 53,
+        types: vec![WeightType::F32, WeightType::BF16, WeightType::F16],
+        pairing: Pairing::Halves,
+        biases: true,
+        head_norms: true,
+        tied: true,
+        ..Shape::default()
+    }
+}
+
+/// Three sequences on scattered pages, which join and leave, in chunks that cross tiles and pages.
+fn converse(program: &mut dyn Program, vocabulary: usize) -> Vec<f32> {
+    let pages = [[9, 2, 17], [5, 23, 0], [1, 11, 3]];
+    let (mut random, mut positions, mut logits) = (Random::new(1), [0; 3], Vec::new());
+    for chunks in [
+        [(63, 2), (0, 0), (5, 0)],
+        [(2, 2), (131, 17), (1, 1)],
+        [(1, 1); 3],
+        [(0, 0), (7, 7), (0, 0)],
+    ] {
+        let tokens = chunks.map(|(count, _)| random.tokens(count, vocabulary));
+        let sequence = |i: usize| Sequence {
+            tokens: &tokens[i],
+            position: positions[i],
+            pages: &pages[i],
+            logit_rows: chunks[i].1,
+        };
+        let batch: Vec<_> = (0..3).map(sequence).filter(|it| !it.tokens.is_empty()).collect();
+        logits.extend(program.forward(&batch).unwrap());
+        (0..3).for_each(|i| positions[i] += chunks[i].0);
+    }
+    logits
+}
+
+fn assert_matches_reference(model: &(Plan, Weights), run: impl Fn(&mut dyn Program) -> Vec<f32>) {
+    let expected = run(&mut *compile(&Reference, model));
+    let quantised = model.1.values().any(|weight| weight.ty().block_values() > 1);
+    for cpu in cpus(3, true).chain(cpus(2, false)) {
+        let error = worst_error(&run(&mut *compile(&cpu, model)), &expected, model.0.vocabulary);
+        let bound = if quantised && !cpu.precise { INTEGER_BOUND } else { FLOAT_BOUND };
+        assert!(error < bound, "{cpu:?} is off by {error}");
+    }
+}
+
+fn assert_converses(model: &(Plan, Weights)) {
+    assert_matches_reference(model, |program| converse(program, model.0.vocabulary));
+}
+
+#[test]
+fn a_layer_of_every_type_matches_the_reference() {
+    assert_converses(&Shape { layers: 1, ..Shape::default() }.model(2));
+}
+
+#[test]
+fn odd_sizes_match_the_reference() {
+    assert_converses(&odd_shape().model(3));
+    assert_converses(&Shape { layers: 0, ..odd_shape() }.model(4));
+    assert_converses(
+        &Shape { heads: Heads { query: 37, kv: 1, dim: 3 }, ffn: 1, ..odd_shape() }.model(5),
+    );
+}
+
+#[test]
+fn layers_may_rotate_differently_and_in_part() {
+    let mut model = odd_shape().model(6);
+    let Step::Attention(attention) = &mut model.0.steps[2] else { unreachable!() };
+    attention.rope = Rope::new(Pairing::Adjacent, 5, 1e6);
+    assert_converses(&model);
+}
+
+#[test]
+fn long_contexts_match_the_reference() {
+    let model = Shape { layers: 1, ..odd_shape() }.model(7);
+    let (tokens, pages) = (Random::new(8).tokens(1100, 53), Vec::from_iter((0..18).rev()));
+    assert_matches_reference(&model, |program| {
+        let chunk = |range: std::ops::Range<usize>| {
+            let (position, logit_rows) = (range.start, range.len().min(9));
+            let sequence = Sequence { tokens: &tokens[range], position, pages: &pages, logit_rows };
+            program.forward(&[sequence]).unwrap().to_vec()
+        };
+        [0..510, 510..515, 515..1099, 1099..1100].into_iter().flat_map(chunk).collect()
+    });
+}
+
+#[test]
+fn logits_do_not_depend_on_threads_chunks_or_neighbours() {
+    let model = Shape::default().model(9);
+    let (tokens, pages) = (Random::new(10).tokens(530, 300), Vec::from_iter(0..9));
+    let rest = |position: usize, end: usize| Sequence {
+        tokens: &tokens[position..end],
+        position,
+        pages: &pages,
+        logit_rows: 1,
+    };
+    for (alone, shared) in cpus(1, false).zip(cpus(5, false)) {
+        let expected = compile(&alone, &model).forward(&[rest(0, 530)]).unwrap().to_vec();
+        let mut program = compile(&shared, &model);
+        program.forward(&[prompt(&[1, 2, 3], &[20]), rest(0, 77)]).unwrap();
+        program.forward(&[rest(77, 529), prompt(&[4], &[21])]).unwrap();
+        assert_eq!(program.forward(&[rest(529, 530)]).unwrap(), expected, "{shared:?}");
+    }
+}
+
+/// Puts `row` in place of token 0's embedding, in a model whose table is f32.
+fn set_first_embedding(model: &mut (Plan, Weights), row: &[f32]) {
+    let Step::Embed { table } = &model.0.steps[0] else { unreachable!() };
+    let old = &model.1[table];
+    let bytes = [Weight::vector(row).bytes(), &old.bytes()[old.row_bytes()..]].concat();
+    let new = Weight::new(old.ty(), old.rows(), old.columns(), bytes.into()).unwrap();
+    model.1.insert(table.clone(), new);
+}
+
+#[test]
+fn nan_left_by_another_sequence_is_never_read() {
+    for shape in [Shape::default(), Shape { tied: false, ..odd_shape() }] {
+        let mut model = shape.model(11);
+        set_first_embedding(&mut model, &vec![f32::NAN; shape.hidden]);
+        let clean = [prompt(&[5; 37], &[1])];
+        for cpu in cpus(2, false) {
+            let mut program = compile(&cpu, &model);
+            let expected = program.forward(&clean).unwrap().to_vec();
+            let poisoned = program.forward(&[prompt(&[0; 128], &[0, 1])]).unwrap();
+            assert!(poisoned.iter().all(|logit| logit.is_nan()), "{cpu:?}");
+            assert_eq!(program.forward(&clean).unwrap(), expected, "{cpu:?}");
+        }
+    }
+}
+
+#[test]
+fn values_too_large_for_the_cache_stay_finite() {
+    let mut model = Shape { biases: true, ..Shape::default() }.model(12);
+    set_first_embedding(&mut model, &[1e5; 256]);
+    let Step::Qkv { parts, .. } = &model.0.steps[1] else { unreachable!() };
+    for bias in parts.iter().flat_map(|part| &part.bias) {
+        model.1.insert(bias.clone(), Weight::vector(&vec![1e5; model.1[bias].columns()]));
+    }
+    for cpu in cpus(1, false) {
+        let mut program = compile(&cpu, &model);
+        let logits = program.forward(&[prompt(&[0, 1, 0, 2], &[0])]).unwrap();
+        assert!(logits.iter().all(|logit| logit.is_finite()), "{cpu:?}");
+    }
+}
+
+#[test]
+fn a_bad_batch_is_refused_and_an_empty_one_has_no_logits() {
+    let mut program = compile(&Cpu::new(crate::Options::default()), &odd_shape().model(13));
+    assert!(matches!(program.forward(&[prompt(&[53], &[0])]), Err(Error::Invalid { .. })));
+    assert!(program.forward(&[]).unwrap().is_empty());
+}
+
+#[test]
+fn progress_counts_every_byte() {
+    let ((plan, weights), heard) = (odd_shape().model(14), AtomicU64::new(0));
+    let progress = |bytes| _ = heard.fetch_add(bytes, Ordering::Relaxed);
+    Cpu::new(crate::Options::default()).compile(&plan, &weights, CAPACITY, &progress).unwrap();
+    assert_eq!(heard.into_inner(), weights.values().map(|it| it.bytes().len() as u64).sum());
+}
+
+#[test]
+fn sizes_that_cannot_be_allocated_are_errors() {
+    let ((plan, weights), cpu) = (odd_shape().model(15), Cpu::new(crate::Options::default()));
+    for (pages, logit_rows) in [(1 << 45, 1), (usize::MAX, 1), (1, 1 << 52)] {
+        let result =
+            cpu.compile(&plan, &weights, Capacity { pages, logit_rows, ..CAPACITY }, &|_| {});
+        assert!(
+            matches!(result, Err(Error::OutOfMemory { needed_bytes, .. }) if needed_bytes > 1 << 50)
+        );
+    }
+    let result = Cpu { threads: 1025, ..cpu }.compile(&plan, &weights, CAPACITY, &|_| {});
+    assert!(matches!(result, Err(Error::Invalid { .. })));
+}

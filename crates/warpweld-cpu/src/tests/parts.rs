@@ -1,0 +1,180 @@
+//! Products, rotations and the pool, each alone.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use warpweld_core::compare::worst_error;
+use warpweld_core::plan::{Pairing, Rope};
+use warpweld_core::synthetic::Random;
+use warpweld_core::{Weight, WeightType, reference};
+
+use super::*;
+use crate::attention::Rotations;
+use crate::input::Input;
+use crate::lanes::{self, LANES, slabs};
+use crate::matrix::Matrix;
+use crate::pass::Pass;
+use crate::pool::Pool;
+use crate::simd::{Simd, with_simd};
+
+fn pack<S: Simd>(simd: S, weight: &Weight, precise: bool) -> Matrix {
+    let (weights, pool) =
+        (Weights::from([("w".into(), weight.clone())]), &mut Pool::new(1).unwrap());
+    Matrix::pack_all((simd, pool), &["w"].into(), &weights, precise, &|_| {}).unwrap()["w"].clone()
+}
+
+/// `weight · x` for each of `inputs`, end to end.
+fn product<S: Simd>(simd: S, weight: &Weight, precise: bool, inputs: &[Vec<f32>]) -> Vec<f32> {
+    let (matrix, tokens) = (pack(simd, weight, precise), inputs.len());
+    let mut source = vec![[0.0; LANES]; matrix.slabs * tokens];
+    for (token, input) in inputs.iter().enumerate() {
+        for [to, from] in lanes::runs(0..input.len(), token, tokens) {
+            source.as_flattened_mut()[to].copy_from_slice(&input[from]);
+        }
+    }
+    let mut input = Input::new(matrix.slabs, tokens).unwrap();
+    input.set((simd, &mut Pool::new(1).unwrap()), &source, tokens, None, &[matrix.form()]);
+    let mut sums = vec![[0.0; LANES]; matrix.strips * tokens];
+    for (strip, sums) in sums.chunks_mut(tokens).enumerate() {
+        matrix.multiply(strip, &input, sums);
+    }
+    let runs = (0..tokens).flat_map(|token| lanes::runs(0..weight.rows(), token, tokens));
+    runs.flat_map(|[from, _]| sums.as_flattened()[from].to_vec()).collect()
+}
+
+/// Checks a product on every instruction set, with floats and with `integer_bound` for int8.
+fn assert_product(weight: &Weight, inputs: &[Vec<f32>], integer_bound: f64) {
+    let wide: Vec<Vec<f64>> =
+        inputs.iter().map(|x| x.iter().map(|&x| x.into()).collect()).collect();
+    let expected = reference::matmul(weight, &wide).concat();
+    for cpu in cpus(1, true).chain(cpus(1, false)) {
+        let actual =
+            with_simd!(cpu.instruction_set, simd => product(simd, weight, cpu.precise, inputs));
+        let error = worst_error(&actual, &expected, weight.rows());
+        let floats = cpu.precise || weight.ty().block_values() == 1;
+        let bound = if floats { 2e-5 } else { integer_bound };
+        assert!(error < bound, "{weight:?} by {} tokens on {cpu:?}: {error}", inputs.len());
+    }
+}
+
+fn round_to_int8(values: &[f32]) -> Vec<f32> {
+    let groups = values.chunks(LANES).flat_map(|group| {
+        let step = group.iter().fold(0f32, |top, x| top.max(x.abs())) / 127.0;
+        group.iter().map(move |x| (x / step).round() * step)
+    });
+    groups.collect()
+}
+
+#[test]
+fn packing_loses_nothing() {
+    for ty in WeightType::ALL {
+        let columns = 300usize.next_multiple_of(ty.block_values());
+        let weight = Random::new(1).matrix(ty, 45, columns);
+        for set in InstructionSet::available() {
+            let matrix = with_simd!(set, simd => pack(simd, &weight, false));
+            for row in 0..weight.rows() {
+                let mut values = vec![[f32::NAN; LANES]; slabs(columns)];
+                for (slab, values) in values.chunks_mut(1).enumerate() {
+                    matrix.look_up(slab, &[row as u32], values);
+                }
+                assert_eq!(
+                    values.as_flattened()[..columns],
+                    weight.decode_row(row),
+                    "{ty} {set:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn products_match_the_reference_in_every_tile_size() {
+    let mut random = Random::new(2);
+    for ty in WeightType::ALL {
+        let weight = random.matrix(ty, 49, 470usize.next_multiple_of(ty.block_values()));
+        for tokens in [1, 2, 3, 4, 5, 8, 15] {
+            let inputs: Vec<_> =
+                (0..tokens).map(|_| random.values(weight.columns(), 1.0)).collect();
+            assert_product(&weight, &inputs, 3e-2);
+            // Rounding the input is all that integers cost.
+            assert_product(&weight, &Vec::from_iter(inputs.iter().map(|x| round_to_int8(x))), 2e-5);
+        }
+    }
+}
+
+#[test]
+fn products_are_exact_for_inputs_that_int8_holds_however_large() {
+    for ty in WeightType::ALL {
+        let weight = Random::new(3).matrix(ty, 64, 256);
+        let spike = (0..256).map(|i| if i == 77 { 1e5 } else { 0.0 }).collect();
+        let signs = Random::new(4).values(256, 1.0).iter().map(|x| x.signum() * 3e3).collect();
+        let ramps = (0..256).map(|i| (127 - i % 32 * 7) as f32).collect();
+        assert_product(&weight, &[spike, signs, ramps, vec![0.0; 256]], 2e-5);
+    }
+}
+
+#[test]
+fn the_largest_codes_do_not_saturate() {
+    for ty in WeightType::ALL.into_iter().filter(|ty| ty.block_values() > 1) {
+        // As the high byte of an f16 unit, 0x7f would be NaN.
+        let warpweld_core::Encoding::Blocks(format) = ty.encoding() else { unreachable!() };
+        for fill in [0x7f, 0xff] {
+            let mut block = vec![fill; format.bytes];
+            for factor in [Some(format.scale), format.minimum].into_iter().flatten() {
+                block[factor.unit_byte + 1] = 0x20;
+            }
+            let weight = Weight::new(ty, 1, format.values, block.into()).unwrap();
+            assert_product(&weight, &[vec![1.0; format.values], vec![-1.0; format.values]], 2e-5);
+        }
+    }
+}
+
+#[test]
+fn swiglu_matches_the_reference_at_any_size() {
+    let gates = Vec::from_iter((-2048..2046).map(|i| i as f32 / 20.0).chain([-1e5, 1e5]));
+    for set in InstructionSet::available() {
+        let mut actual = gates.as_chunks().0.to_vec();
+        with_simd!(set, simd => lanes::swiglu(simd, &mut actual, &[[2.0; LANES]; 128]));
+        for (&gate, &actual) in gates.iter().zip(actual.as_flattened()) {
+            let expected = reference::swiglu(&[gate.into()], &[2.0])[0];
+            assert!((f64::from(actual) - expected).abs() < 1e-6 * expected.abs() + 1e-30, "{gate}");
+        }
+    }
+}
+
+#[test]
+fn rope_is_right_a_million_positions_in() {
+    for pairing in [Pairing::Adjacent, Pairing::Halves] {
+        let (rope, position) = (Rope::new(pairing, 64, 1e4), 1_048_575);
+        let mut head = Random::new(5).values(128, 1.0);
+        let mut expected: Vec<f64> = head.iter().map(|&x| x.into()).collect();
+        reference::rope(&mut expected, &rope, position);
+        let mut rotations = Rotations::new(rope);
+        rotations.set(&Pass::cut(&[Sequence { position, ..prompt(&[0], &[0]) }])[0]);
+        rotations.apply(0, &mut head);
+        assert!(worst_error(&head, &expected, 128) < 1e-6);
+    }
+}
+
+#[test]
+fn the_pool_runs_each_task_once_whether_awake_or_asleep() {
+    let mut pool = Pool::new(7).unwrap();
+    for round in 0..3000 {
+        if round % 500 == 0 {
+            std::thread::sleep(Duration::from_millis(3));
+        }
+        let mut counts = vec![0; round % 67];
+        pool.for_chunks(&mut counts, 1, |_, index, count| count[0] += index + 1);
+        assert!(counts.into_iter().eq(1..=round % 67));
+    }
+}
+
+#[test]
+fn a_task_that_panics_reaches_the_caller_and_spares_the_pool() {
+    let mut pool = Pool::new(3).unwrap();
+    let job = AssertUnwindSafe(|| pool.for_each(40, |_, index| assert_ne!(index, 33)));
+    assert!(catch_unwind(job).is_err());
+    let mut done = [false; 40];
+    pool.for_chunks(&mut done, 1, |_, _, done| done[0] = true);
+    assert_eq!(done, [true; 40]);
+}

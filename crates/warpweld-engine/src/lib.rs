@@ -1,1 +1,27 @@
-//! Warpweld's LLM engine: model plans, the paged cache and sampling.
+//! Warpweld's LLM engine.
+//!
+//! [`Pretrained`] opens a model's files. It gives the tokenizer, the chat template and the
+//! [`Model`]: a plan and its weights. An [`Engine`] loads that onto a device and takes
+//! [`Request`]s; each step runs a batch of them and reports [`Event`]s, which an [`Answer`] turns
+//! into text. A [`Scorer`] runs given tokens instead, for [`Perplexity`] and for comparing devices.
+
+mod engine;
+mod error;
+mod generation;
+mod limits;
+mod model;
+mod pages;
+mod perplexity;
+mod pretrained;
+mod sampler;
+mod scorer;
+
+pub use engine::{Engine, Event, Finish, Request, RequestId};
+pub use error::{Error, Result};
+pub use generation::{Answer, Generation};
+pub use limits::Limits;
+pub use model::{Architecture, Model};
+pub use perplexity::Perplexity;
+pub use pretrained::Pretrained;
+pub use sampler::{Sampler, Sampling};
+pub use scorer::Scorer;

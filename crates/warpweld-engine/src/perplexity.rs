@@ -1,0 +1,51 @@
+//! How well a model predicts a text, by llama-perplexity's method.
+
+use crate::{Error, Result, Scorer};
+
+/// A running measurement over chunks of a text.
+///
+/// Each chunk runs in an empty context, and only its second half is scored, so that every
+/// prediction has something to go on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Perplexity {
+    nats: f64,
+    tokens: usize,
+}
+
+impl Perplexity {
+    /// The shortest chunk in which a token is scored.
+    pub const LEAST_CHUNK_TOKENS: usize = 3;
+
+    /// Scores a chunk. `bos`, if the model wants one, takes the place of its first token.
+    pub fn add(&mut self, scorer: &mut Scorer, chunk: &[u32], bos: Option<u32>) -> Result<()> {
+        let mut input = chunk.to_vec();
+        if let (Some(first), Some(bos)) = (input.first_mut(), bos) {
+            *first = bos;
+        }
+        scorer.prompt(0, &input, chunk.len() / 2, |position, logits| {
+            if let Some(&next) = chunk.get(position + 1) {
+                self.nats +=
+                    logits.get(next as usize).map_or(0.0, |&logit| surprise(logit, logits));
+                self.tokens += 1;
+            }
+        })?;
+        if self.nats.is_finite() { Ok(()) } else { Err(Error::NotFinite) }
+    }
+
+    /// The perplexity so far.
+    pub fn value(&self) -> f64 {
+        (self.nats / self.tokens as f64).exp()
+    }
+
+    /// The tokens that have been scored.
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+}
+
+/// The negative logarithm of the probability of the token whose logit is `chosen`.
+fn surprise(chosen: f32, logits: &[f32]) -> f64 {
+    let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let total: f64 = logits.iter().map(|logit| f64::from((logit - top).exp())).sum();
+    total.ln() - f64::from(chosen - top)
+}

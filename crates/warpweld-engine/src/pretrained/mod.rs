@@ -1,0 +1,82 @@
+//! A model's files, read as a plan, a tokenizer and a chat template.
+
+mod gguf;
+mod safetensors;
+
+use std::path::Path;
+
+use warpweld_core::Weights;
+use warpweld_formats::{ModelFiles, Progress, Source, Tensors};
+use warpweld_text::{ChatTemplate, Tokenizer};
+
+use crate::{Error, Model, Result};
+
+/// A model's files, in GGUF or safetensors.
+///
+/// Each part is read when it is asked for, so a file with only a vocabulary can still tokenize, and
+/// a model that cannot run can still be described.
+pub struct Pretrained(ModelFiles);
+
+impl Pretrained {
+    /// Opens a GGUF file, a folder of safetensors, or the Hugging Face Hub's `owner/name` or
+    /// `owner/name:Q4_K_M`, which is downloaded unless it is cached.
+    pub fn open(model: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with_progress(model, &mut |_| {})
+    }
+
+    /// Like [`open`](Self::open), and tells `progress` how each download is going.
+    pub fn open_with_progress(
+        model: impl AsRef<Path>,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        Ok(Self(ModelFiles::open(Source::parse(model)?.locate(progress)?)?))
+    }
+
+    /// The files themselves.
+    pub fn files(&self) -> &ModelFiles {
+        &self.0
+    }
+
+    /// The name of the model's architecture, supported or not.
+    pub fn architecture(&self) -> Result<String> {
+        match &self.0 {
+            ModelFiles::Gguf(file) => Ok(gguf::architecture(file.metadata())?.into()),
+            ModelFiles::Safetensors(folder) => safetensors::architecture(folder),
+        }
+    }
+
+    /// The plan and its weights. A model that could not be run exactly is an error.
+    pub fn model(&self) -> Result<Model> {
+        match &self.0 {
+            ModelFiles::Gguf(file) => gguf::model(file),
+            ModelFiles::Safetensors(folder) => safetensors::model(folder),
+        }
+    }
+
+    /// Builds the tokenizer.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        match &self.0 {
+            ModelFiles::Gguf(file) => gguf::tokenizer(file.metadata()),
+            ModelFiles::Safetensors(folder) => safetensors::tokenizer(folder),
+        }
+    }
+
+    /// Compiles the chat template. A model that has none gives [`Error::NoChatTemplate`].
+    pub fn chat_template(&self) -> Result<ChatTemplate> {
+        let source = match &self.0 {
+            ModelFiles::Gguf(file) => gguf::chat_template(file.metadata())?,
+            ModelFiles::Safetensors(folder) => safetensors::chat_template(folder)?,
+        };
+        Ok(ChatTemplate::new(&source.ok_or(Error::NoChatTemplate)?)?)
+    }
+}
+
+/// Every tensor as a weight. One of an unsupported type is an error.
+fn weights(tensors: &Tensors) -> Result<Weights> {
+    tensors.iter().map(|tensor| Ok((tensor.name().into(), tensor.weight()?))).collect()
+}
+
+/// The error for a model whose attention forgets tokens within its context.
+fn sliding_window(window_tokens: usize) -> Error {
+    Error::unsupported(format!("a sliding window of {window_tokens} tokens"), "full attention")
+}

@@ -1,0 +1,40 @@
+//! The flags of every command that computes.
+
+use std::num::NonZeroUsize;
+
+use anyhow::Result;
+use warpweld::ops::Target;
+use warpweld::{Device, DeviceKind, DeviceOptions};
+
+use crate::console::note;
+
+#[derive(Clone, Copy, clap::Args)]
+#[command(next_help_heading = "Device")]
+pub struct DeviceArgs {
+    /// Where to compute: auto, cpu, cuda[:N], or sim for the GPU's kernels in a simulator
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceKind,
+    /// CPU threads [default: one for each core]
+    #[arg(short, long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    /// Keep activations in floating point: slower, and closer to the reference
+    #[arg(long)]
+    pub precise: bool,
+    /// Write kernels for an older GPU, such as sm_80
+    #[arg(long, value_name = "TARGET")]
+    pub gpu_target: Option<Target>,
+}
+
+impl DeviceArgs {
+    /// Opens the device. If the choice was left to `auto`, says what it took.
+    pub fn open(self) -> Result<Device> {
+        let Self { device: kind, threads, precise, gpu_target } = self;
+        let device = Device::open(kind, DeviceOptions { threads, precise, gpu_target })?;
+        match device.passed_over() {
+            Some(reason) => note!("device: {device} (no GPU: {reason})"),
+            None if kind == DeviceKind::Auto => note!("device: {device}"),
+            None => {}
+        }
+        Ok(device)
+    }
+}

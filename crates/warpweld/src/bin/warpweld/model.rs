@@ -1,0 +1,64 @@
+//! The MODEL argument: finding it, downloading it and loading it, with progress.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use indicatif::{HumanBytes, ProgressBar};
+use warpweld::formats::Progress;
+use warpweld::{Device, Engine, Limits, Model, Pretrained, Scorer};
+
+use crate::console::{byte_bar, note};
+
+#[derive(clap::Args)]
+pub struct ModelArg {
+    /// A GGUF file, a folder of safetensors, or a Hugging Face name: owner/name[:Q4_K_M]
+    #[arg(value_name = "MODEL")]
+    pub name: PathBuf,
+}
+
+impl ModelArg {
+    pub fn open(&self) -> Result<Pretrained> {
+        Ok(Pretrained::open_with_progress(&self.name, &mut download_progress())?)
+    }
+}
+
+/// Shows a bar for the file that is being downloaded, or a line where there is no terminal.
+pub fn download_progress() -> impl FnMut(Progress) {
+    let mut current: Option<(String, ProgressBar)> = None;
+    move |Progress { file, done_bytes, total_bytes }| {
+        current.take_if(|(shown, _)| shown != file);
+        let (_, bar) = current.get_or_insert_with(|| {
+            let bar = byte_bar(file, total_bytes).with_position(done_bytes);
+            bar.reset_eta();
+            if bar.is_hidden() {
+                note!("downloading {file} ({})", HumanBytes(total_bytes));
+            }
+            (file.into(), bar)
+        });
+        bar.set_position(done_bytes);
+    }
+}
+
+/// [`Engine::new`], with a progress bar.
+pub fn load_engine(model: &Model, device: &Device, limits: Limits) -> Result<Engine> {
+    let bar = loading_bar(model);
+    Ok(Engine::new(model, device, limits, &|bytes| bar.inc(bytes))?)
+}
+
+/// [`Scorer::new`], with a progress bar.
+pub fn load_scorer(model: &Model, device: &Device, limits: Limits, rows: usize) -> Result<Scorer> {
+    let bar = loading_bar(model);
+    Ok(Scorer::new(model, device, limits, rows, &|bytes| bar.inc(bytes))?)
+}
+
+fn loading_bar(model: &Model) -> ProgressBar {
+    byte_bar("loading", model.weight_bytes())
+}
+
+/// Models lose the thread beyond the context that they were trained for.
+pub fn warn_past_training(model: &Model, context_tokens: usize) {
+    let trained = model.context_tokens();
+    if context_tokens > trained {
+        note!("warning: the model was trained for a context of {trained}, not {context_tokens}");
+    }
+}

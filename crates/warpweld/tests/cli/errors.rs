@@ -1,0 +1,125 @@
+//! Each failure is one line that names its cause.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+use warpweld_core::Weight;
+
+use crate::tiny::Tiny;
+use crate::{Expect, warpweld};
+
+fn refused(model: &Path, causes: &[&str]) {
+    warpweld(model, "run --device cpu -p hi -n 1").fails_naming(causes);
+}
+
+#[test]
+fn a_missing_file() {
+    let tiny = Tiny::new("llama");
+    let absent = tiny.gguf().with_file_name("absent.gguf");
+    refused(&absent, &["absent.gguf", "os error 2"]);
+    warpweld(&tiny.gguf(), "run -f").arg(&absent).fails_naming(&["absent.gguf"]);
+
+    let folder = tiny.safetensors(json!({}));
+    fs::remove_file(folder.join("tokenizer.json")).unwrap();
+    refused(&folder, &["tokenizer.json"]);
+    let mut pull = warpweld(Path::new("nobody/nothing"), "pull");
+    pull.env("HF_HUB_CACHE", folder).fails_naming(&["nobody/nothing", "HF_HUB_OFFLINE"]);
+}
+
+#[test]
+fn a_file_that_is_cut_off() {
+    let tiny = Tiny::new("llama");
+    for path in [tiny.gguf(), tiny.safetensors(json!({})).join("model.safetensors")] {
+        let whole = fs::read(&path).unwrap();
+        for length in [100, whole.len() / 2, whole.len() - 100] {
+            fs::write(&path, &whole[..length]).unwrap();
+            refused(&path, &[path.to_str().unwrap(), "cut off"]);
+        }
+    }
+}
+
+#[test]
+fn a_gguf_that_is_not_supported() {
+    refused(&Tiny::new("mamba").gguf(), &["\"mamba\"", "llama, qwen2, qwen3"]);
+    let tiny = Tiny::new("llama");
+    refused(&tiny.file("page.gguf", "<!DOCTYPE html><html></html>"), &["page.gguf", "HTML"]);
+    refused(&tiny.gguf_with(|file| file.tensor("odd", 200, &[1], &[])), &["odd", "200"]);
+    refused(&tiny.gguf_with(|file| file.set("llama.rope.scaling.type", "yarn")), &["yarn"]);
+    refused(&tiny.gguf_with(|file| file.set("llama.expert_count", 8u32)), &["experts"]);
+    let windowed = tiny.gguf_with(|file| file.set("llama.attention.sliding_window", 8u32));
+    refused(&windowed, &["sliding window of 8"]);
+    let unread =
+        tiny.gguf_with(|file| file.weight("blk.0.mystery.weight", &Weight::vector(&[1.0])));
+    refused(&unread, &["nothing", "blk.0.mystery.weight"]);
+}
+
+#[test]
+fn a_config_that_is_not_supported_or_does_not_fit() {
+    let tiny = Tiny::new("qwen2");
+    for (changes, cause) in [
+        (json!({ "model_type": "gpt2", "hidden_size": null }), "\"gpt2\""),
+        (json!({ "rope_scaling": { "type": "yarn", "rope_type": "yarn" } }), "yarn"),
+        (json!({ "rope_scaling": { "rope_type": "llama3" } }), "no factor"),
+        (json!({ "use_sliding_window": true, "sliding_window": 8 }), "sliding window of 8"),
+        (json!({ "layer_types": ["sliding_attention"], "sliding_window": 8 }), "sliding window"),
+        (json!({ "hidden_act": "gelu" }), "gelu"),
+        (json!({ "num_hidden_layers": 1 }), "model.layers.1."),
+        (json!({ "num_hidden_layers": 3 }), "model.layers.2."),
+        (json!({ "num_hidden_layers": 1u64 << 40 }), "layers"),
+        (json!({ "num_attention_heads": 0 }), "0 query heads"),
+        (json!({ "head_dim": 1u64 << 40 }), "rope"),
+        (json!({ "head_dim": 32 }), "q_proj"),
+        (json!({ "rope_theta": -1 }), "rope"),
+    ] {
+        refused(&tiny.safetensors(changes), &[cause]);
+    }
+}
+
+#[test]
+fn weights_that_are_not_numbers() {
+    let mut tiny = Tiny::new("llama");
+    let norm = &mut tiny.tensors[1].2;
+    *norm = Weight::vector(&vec![f32::NAN; norm.columns()]);
+    refused(&tiny.gguf(), &["NaN"]);
+}
+
+#[test]
+fn a_gpu_that_is_not_there() {
+    let tiny = Tiny::new("llama");
+    let run = |device| {
+        let mut command = warpweld(&tiny.gguf(), "run -p hi -n 1 --device");
+        command.arg(device).env("CUDA_VISIBLE_DEVICES", "");
+        command
+    };
+    run("cuda").fails_naming(&["NVIDIA driver"]);
+    let notes = String::from_utf8(run("auto").exits(0).stderr).unwrap();
+    assert!(notes.starts_with("device: ") && notes.contains("(no GPU: "), "{notes}");
+}
+
+#[test]
+fn too_little_memory() {
+    let tiny = Tiny::new("llama");
+    warpweld(&tiny.gguf(), "run -p hi -c 1000000000 --device cpu").fails_naming(&["memory"]);
+}
+
+#[test]
+fn a_prompt_that_is_longer_than_the_context() {
+    let tiny = Tiny::new("llama");
+    let run = |words| warpweld(&tiny.gguf(), words);
+    run("run --raw -c 64 -p").arg("a".repeat(64)).fails_naming(&["65 tokens", "holds 64"]);
+    run("run --raw -p").arg("a".repeat(300)).fails_naming(&["301 tokens", "holds 256"]);
+}
+
+#[test]
+fn flags_and_prompt_files_that_make_no_sense() {
+    let tiny = Tiny::new("llama");
+    let run = |words| warpweld(&tiny.gguf(), words);
+    for words in ["run -p a --device tpu", "run -p a -t 0", "run -p a -f b", "bench --streams 0"] {
+        run(words).exits(2);
+    }
+    run("run -p a --top-p 2").fails_naming(&["top-p"]);
+    run("run -f")
+        .arg(tiny.file("wide.txt", b"\xFF\xFEh\0i\0"))
+        .fails_naming(&["wide.txt", "UTF-8"]);
+}

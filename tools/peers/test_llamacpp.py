@@ -1,0 +1,53 @@
+"""On a Q4_K_M file that llama.cpp made, Warpweld is as accurate as llama.cpp."""
+
+import re
+from pydoc_data.topics import topics
+
+import pytest
+from programs import logits, run, warpweld, worst_error
+
+CHUNKS = 8
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    """A chapter of Python's language reference, which ships with Python."""
+    path = tmp_path_factory.mktemp("text") / "data-model.txt"
+    path.write_text(topics["specialnames"], encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="module")
+def their_perplexity(smollm2_q4_k_m, text):
+    done = run("llama-perplexity", "-m", smollm2_q4_k_m, "-f", text, "-c", 512, "--chunks", CHUNKS)
+    return float(re.search(rb"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+
+
+@pytest.mark.parametrize("path", [[], ["--batch", 1]], ids=["prompt", "decode"])
+def test_perplexity_is_within_one_percent(smollm2_q4_k_m, text, their_perplexity, path):
+    flags = ["--device", "cpu", "--chunks", CHUNKS, *path]
+    ours = warpweld("perplexity", smollm2_q4_k_m, "-f", text, *flags)
+    print(f"perplexity {ours['perplexity']:.4f} against {their_perplexity}")
+    assert ours["tokens"] == CHUNKS * 255
+    assert ours["perplexity"] == pytest.approx(their_perplexity, rel=0.01)
+
+
+def test_sim_decodes_what_the_cpu_does(smollm2_q4_k_m):
+    prompt = "The capital of France is"
+    flags = ["run", smollm2_q4_k_m, "--raw", "-p", prompt, "--temp", 0, "-n", 2, "--device"]
+    answer = warpweld(*flags, "sim")
+    assert answer["text"].startswith(" Paris")
+    assert answer == warpweld(*flags, "cpu")
+
+    simulated = logits(smollm2_q4_k_m, prompt, 4, "--device", "sim", "--batch", 1)
+    error = worst_error(
+        simulated, logits(smollm2_q4_k_m, prompt, 4, "--device", "cpu", "--precise")
+    )
+    print(f"worst error {error:.2e}")
+    assert error <= 0.1
+
+
+def test_sim_takes_at_most_five_seconds_a_token(smollm2_q4_k_m):
+    [timing] = warpweld("bench", smollm2_q4_k_m, "--device", "sim", "-p", 0, "-n", 2, "-r", 1)
+    print(f"{1 / timing['tokens_per_second']:.2f} seconds a token")
+    assert timing["tokens_per_second"] >= 1 / 5

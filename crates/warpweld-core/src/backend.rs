@@ -1,6 +1,6 @@
 //! What a device must offer to run a plan.
 
-use crate::{Batch, Capacity, Plan, Result, Weights};
+use crate::{Batch, Capacity, Error, Plan, Result, Weights};
 
 /// Hears how many more bytes of weights have been loaded.
 pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
@@ -29,4 +29,22 @@ pub trait Program: Send {
     ///
     /// A batch that fails [`Capacity::check`] is an error, and changes nothing.
     fn forward(&mut self, batch: &Batch) -> Result<&[f32]>;
+
+    /// Runs a batch as [`forward`](Self::forward) does, and returns when each step ran.
+    fn trace(&mut self, _batch: &Batch) -> Result<Vec<Span>> {
+        Err(Error::Unsupported("only a GPU can trace its steps".into()))
+    }
+}
+
+/// The time that one part of a device spent on one step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// The kind of step.
+    pub name: &'static str,
+    /// Which part of the device, where several work side by side.
+    pub track: usize,
+    /// The start, by the device's clock.
+    pub start_ns: u64,
+    /// The end, by the device's clock.
+    pub end_ns: u64,
 }

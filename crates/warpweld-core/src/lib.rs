@@ -11,7 +11,7 @@ pub mod reference;
 pub mod synthetic;
 mod weight;
 
-pub use backend::{Backend, Program, Progress};
+pub use backend::{Backend, Program, Progress, Span};
 pub use batch::{Batch, Capacity, PAGE_TOKENS, Sequence};
 pub use error::{Error, Result};
 pub use plan::Plan;

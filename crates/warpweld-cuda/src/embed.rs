@@ -13,7 +13,14 @@ use crate::weights::tile::{CHUNK_STEPS, Tile};
 
 record! {
     /// The buffers of a lookup.
-    pub struct EmbedArgs { table: Address<u8>, tokens: Address<u32>, output: Address<f32> }
+    pub struct EmbedArgs {
+        /// The table's tiles.
+        table: Address<u8>,
+        /// The batch's token ids.
+        tokens: Address<u32>,
+        /// One row a token.
+        output: Address<f32>,
+    }
 }
 
 /// The lookup, as a stage and as a kernel with one block a token.

@@ -8,14 +8,22 @@ use crate::stage::{Handoff, Operand, OperandLayout, Team};
 
 record! {
     /// The constants of a norm.
-    pub struct NormArgs { weight: Address<f32>, eps: f32 }
+    pub struct NormArgs {
+        /// One gain a column.
+        weight: Address<f32>,
+        /// What keeps the root from zero.
+        eps: f32,
+    }
 
     /// The buffers of the [`Norm`] kernel.
     pub struct NormRows {
+        /// The constants.
         norm: NormArgs,
+        /// The input.
         residual: Address<f32>,
         /// If the kernel gathers, the token of each row of the operand.
         tokens: Address<u32>,
+        /// The output.
         operand: Address<F16x2>,
     }
 }

@@ -63,6 +63,12 @@ impl Decode {
         Self { shape, warps, depth: (slices / warps).min(UNSPLIT_ROUNDS) }
     }
 
+    /// The scratch that [`emit`](Self::emit) takes.
+    pub fn scratch_bytes(self) -> u32 {
+        let rows = (1 + 2 * self.warps * self.depth) * MMA_SIDE;
+        rows * self.shape.dim * size_of::<f16>() as u32 + SMALL_SCRATCH_BYTES
+    }
+
     /// The query heads that a team takes together.
     pub fn rows(self) -> u32 {
         self.shape.group.min(MMA_SIDE)

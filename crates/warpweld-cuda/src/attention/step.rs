@@ -93,6 +93,16 @@ impl AttentionStep {
         Ok(launches.into_iter().map(Launch::dependent).collect())
     }
 
+    /// The width of the output.
+    pub fn outputs(&self) -> u32 {
+        self.shape.kv_heads * self.shape.group * self.shape.dim
+    }
+
+    /// What its code is specialised for.
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
     /// What the stages read, for a kernel that composes them itself.
     pub fn layer(&self, table: &BatchTable, batch: BatchShape, projections: Address<f32>) -> Layer {
         let (turns, gains) = (self.turns.address(), self.gains.address());

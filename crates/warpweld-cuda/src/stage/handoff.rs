@@ -2,8 +2,8 @@
 
 use warpweld_ptx::prelude::*;
 
-/// A word that has not been written yet. It is a NaN as an f32 and as two f16s, but not the one that
-/// arithmetic and conversions give, whose sign bit is clear.
+/// A word that has not been written yet. It is a NaN as an f32 and as two f16s, so a result with these
+/// very bits can be written as the NaN next to it.
 pub const UNWRITTEN: u32 = u32::MAX;
 
 /// Some seconds' worth of polls. A producer that takes longer has failed.
@@ -58,15 +58,17 @@ impl Handoff {
         results.iter().map(|words| words.map(|word| word.get().bitcast())).collect()
     }
 
-    /// Writes `N` words where `wanted` holds. `T` is 32 bits wide, and each value is the result of
-    /// arithmetic or a conversion, so it cannot be [`UNWRITTEN`].
+    /// Writes `N` words where `wanted` holds. `T` is 32 bits wide.
     pub fn write<T: Scalar, const N: usize>(
         self,
         wanted: impl Into<Val<bool>>,
         at: Ptr<Global, T>,
         values: [Val<T>; N],
     ) {
-        let at = if self == Self::Poll { at.relaxed(Scope::Gpu) } else { at };
-        at.store_n_if(wanted, values);
+        if self == Self::Launch {
+            return at.store_n_if(wanted, values);
+        }
+        let words = values.map(|value| value.bitcast::<u32>().min(UNWRITTEN - 1));
+        at.cast().relaxed(Scope::Gpu).store_n_if(wanted, words);
     }
 }

@@ -9,7 +9,7 @@ mod operand;
 mod ring;
 mod team;
 
-pub use handoff::Handoff;
+pub use handoff::{Handoff, UNWRITTEN};
 pub use operand::{Operand, OperandLayout};
 pub use ring::{Drainer, Filler, Pieces, Ring};
 pub use team::Team;

@@ -77,7 +77,8 @@ impl KernelSpec for Gemv {
             if_else(
                 team.warp.eq(stage.warps),
                 || {
-                    let filler = ring.filler(Some(PARCELS_IN_FLIGHT), Eviction::First);
+                    let filler = ring
+                        .filler(Some(crate::tune("V_FLIGHT", PARCELS_IN_FLIGHT)), Eviction::First);
                     stage.fill(filler, &args, block);
                     filler.finish();
                 },

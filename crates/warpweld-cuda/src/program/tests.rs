@@ -1,0 +1,164 @@
+use warpweld_core::compare::worst_error;
+use warpweld_core::plan::{Heads, Pairing, Step};
+use warpweld_core::reference::Reference;
+use warpweld_core::synthetic::{Random, Shape};
+use warpweld_core::{Sequence, Weight, WeightType};
+use warpweld_ptx::sim::RaceChecks;
+
+use super::*;
+
+/// The bound on attention and on products of 16-bit operands. Whole models keep it too.
+const BOUND: f64 = 1e-2;
+
+const CAPACITY: Capacity =
+    Capacity { batch_tokens: 160, sequences: 9, logit_rows: 12, context_tokens: 192, pages: 27 };
+
+fn simulator(target: Target) -> Cuda {
+    let settings = Settings::for_target(target);
+    Cuda::on(Gpu::simulated(Settings {
+        multiprocessors: 5,
+        race_checks: RaceChecks::All,
+        ..settings
+    }))
+}
+
+/// Runs batches, each given as every sequence's tokens and rows of logits. Returns all the logits.
+fn run(
+    backend: &dyn Backend,
+    (plan, weights): &(Plan, Weights),
+    batches: &[&[(usize, usize)]],
+) -> Vec<f32> {
+    plan.check(weights).unwrap();
+    let mut program = backend.compile(plan, weights, CAPACITY, &|_| ()).unwrap();
+    let pages: Vec<[u32; 3]> =
+        (0..9).map(|sequence| [26, 8, 17].map(|page| page - sequence)).collect();
+    let (mut random, mut positions, mut logits) = (Random::new(7), [0; 9], Vec::new());
+    for &batch in batches {
+        let tokens: Vec<_> =
+            batch.iter().map(|&(count, _)| random.tokens(count, plan.vocabulary)).collect();
+        let sequence = |(i, &(count, logit_rows)): (usize, &(usize, usize))| {
+            let (tokens, position) = (&tokens[i], positions[i]);
+            positions[i] += count;
+            Sequence { tokens, position, pages: &pages[i], logit_rows }
+        };
+        let batch: Vec<_> = batch.iter().enumerate().map(sequence).collect();
+        logits.extend(program.forward(&batch).unwrap());
+    }
+    logits
+}
+
+/// Batches on both sides of each switch between kernels. A shape's second run is a graph's replay.
+const BATCHES: &[&[(usize, usize)]] = &[
+    &[(62, 1)],
+    &[(1, 1)],
+    &[(1, 1)],
+    &[(1, 0)],
+    &[(1, 1)],
+    &[(8, 8)],
+    &[(9, 9)],
+    &[(3, 2), (131, 3), (1, 0)],
+    &[(1, 1); 2],
+    &[(1, 1); 3],
+    &[(1, 1); 8],
+    &[(1, 1); 9],
+];
+
+fn check(backends: &[Cuda], model: &(Plan, Weights)) {
+    let expected = run(&Reference, model, BATCHES);
+    for backend in backends {
+        let error = worst_error(&run(backend, model, BATCHES), &expected, model.0.vocabulary);
+        assert!(error <= BOUND, "{backend:?}: {error}");
+    }
+}
+
+fn qwen_like() -> Shape {
+    use WeightType::*;
+    Shape {
+        hidden: 192,
+        ffn: 320,
+        heads: Heads { query: 3, kv: 1, dim: 128 },
+        vocabulary: 301,
+        types: vec![Q8_0, Q5_0, Q5_0, Q4_0, BF16],
+        pairing: Pairing::Halves,
+        biases: true,
+        head_norms: true,
+        tied: true,
+        ..Shape::default()
+    }
+}
+
+/// A model whose SwiGLU gives one activation of about 1e5, and 32 of about 3,000.
+fn model_with_outliers() -> (Plan, Weights) {
+    let shape =
+        Shape { layers: 1, biases: true, types: vec![WeightType::Q4_K], ..Shape::default() };
+    let (plan, mut weights) = shape.model(3);
+    let Step::GateUp { gate, up, .. } = &plan.steps[4] else { panic!("step 4 is not the gate") };
+    let mut bias = vec![0.0; shape.ffn];
+    bias[64..96].fill(55.0);
+    bias[7] = 317.0;
+    for linear in [gate, up] {
+        weights.insert(linear.bias.clone().unwrap(), Weight::vector(&bias));
+    }
+    (plan, weights)
+}
+
+#[test]
+fn every_type_matches_the_reference_on_every_target() {
+    check(&Target::ALL.map(simulator), &Shape::default().model(1));
+}
+
+#[test]
+fn narrow_blocks_biases_head_norms_and_tied_embeddings_match_the_reference() {
+    let backend = simulator(Target::Sm90a);
+    check(&[backend.clone().stepped(), backend], &qwen_like().model(2));
+}
+
+#[test]
+fn activations_past_the_range_of_f16_stay_right() {
+    check(&[simulator(Target::Sm90a)], &model_with_outliers());
+}
+
+#[test]
+fn welded_feed_forward_steps_give_the_stepped_bits() {
+    let (mut plan, weights) = Shape { layers: 1, ..Shape::default() }.model(4);
+    plan.steps.drain(1..4);
+    let (model, backend) = ((plan, weights), simulator(Target::Sm90a));
+    let token = [Sequence { tokens: &[0], position: 0, pages: &[0], logit_rows: 1 }];
+    let tracks = |backend: &Cuda| {
+        let spans = backend.compile(&model.0, &model.1, CAPACITY, &|_| ()).unwrap().trace(&token);
+        spans.unwrap().len() / model.0.steps.len()
+    };
+    assert_eq!([tracks(&backend), tracks(&backend.clone().stepped())], [5, 1], "one is not welded");
+    let batches = [&[(1, 1)][..]; 3];
+    let welded = run(&backend, &model, &batches);
+    assert_eq!(worst_error(&welded, &run(&backend.stepped(), &model, &batches), 300), 0.0);
+}
+
+#[test]
+fn a_nan_in_the_weights_reaches_the_logits_and_hangs_nothing() {
+    let (plan, mut weights) = Shape { layers: 1, ..Shape::default() }.model(5);
+    let Step::Qkv { norm, .. } = &plan.steps[1] else { panic!("step 1 is not qkv") };
+    let unwritten = f32::from_bits(crate::stage::UNWRITTEN);
+    weights.insert(norm.weight.clone(), Weight::vector(&vec![unwritten; plan.hidden]));
+    let logits = run(&simulator(Target::Sm90a), &(plan, weights), &[&[(1, 1)]]);
+    assert!(logits.len() == 300 && logits.iter().all(|logit| logit.is_nan()));
+}
+
+#[test]
+fn a_model_that_does_not_fit_is_refused_before_any_upload() {
+    let gpu = Gpu::simulated(Settings { memory_bytes: 2 << 20, ..Settings::default() });
+    let (plan, weights) = Shape::default().model(6);
+    let outcome = Cuda::on(gpu).compile(&plan, &weights, CAPACITY, &|_| panic!("it uploaded"));
+    assert!(matches!(outcome, Err(Error::OutOfMemory { free_bytes: 0x20_0000, .. })));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn models_match_the_reference_on_a_gpu() {
+    let open = |target| Cuda::open(0, target).unwrap();
+    let backends =
+        [open(None).stepped(), open(None), open(Some(Target::Sm80)), open(Some(Target::Sm75))];
+    for model in [Shape::default().model(1), qwen_like().model(2), model_with_outliers()] {
+        check(&backends, &model);
+    }
+}

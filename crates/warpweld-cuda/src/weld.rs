@@ -1,0 +1,216 @@
+//! All the steps of one token in one persistent kernel.
+//!
+//! Between kernels the memory idles, and at a few microseconds a step that is a third of a token. Here
+//! one block stays on each multiprocessor. Its filling warp streams the block's share of every matrix
+//! through one ring, running ahead across steps, while its team polls for each step's input.
+//!
+//! The kernel walks a table of steps and has one body for each distinct one, so its size does not grow
+//! with the number of layers. The bodies are the stages that the stepped kernels are made of.
+
+use warpweld_ptx::prelude::*;
+
+use crate::attention::decode::{Decode, Share};
+use crate::attention::{Layer, Shape, Splits};
+use crate::embed::{Embed, EmbedArgs};
+use crate::product::{Finish, GemvStage, Input, Product, ProductArgs};
+use crate::runtime::{KernelSpec, Properties};
+use crate::stage::{Drainer, Handoff, Operand, OperandLayout, Ring, Team, UNWRITTEN};
+
+/// The fewest parcels that the ring must hold for the kernel to be worth having.
+const FEWEST_PARCELS: u32 = 2;
+
+fn warps() -> u32 {
+    crate::tune("W_WARPS", 8)
+}
+
+/// The code of a step.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Body {
+    /// The lookup of the token.
+    Embed(Embed),
+    /// A product, with its norm if it has one.
+    Product(GemvStage),
+    /// Attention.
+    Attention(Decode),
+}
+
+record! {
+    /// A row of the table. A body reads only its own fields.
+    pub struct WeldStep {
+        /// The index of its [`Body`].
+        body: u32,
+        /// The arguments of a product. Attention writes to the `output` of these too.
+        product: ProductArgs,
+        /// The arguments of attention.
+        layer: Layer,
+        /// Where attention's teams meet.
+        splits: Splits,
+        /// The arguments of a lookup.
+        embed: EmbedArgs,
+    }
+
+    /// The kernel's arguments.
+    pub struct WeldArgs {
+        /// The table.
+        steps: Address<WeldStep>,
+        /// Its length.
+        count: u32,
+        /// If the kernel is timed, when each block starts and ends each step.
+        clocks: Address<u64>,
+    }
+
+    /// The arguments of [`Unwrite`].
+    pub struct UnwriteArgs {
+        /// The outputs of all steps.
+        words: Address<u32>,
+        /// Their length, a multiple of 4.
+        count: u32,
+    }
+}
+
+/// The kernel. It is launched cooperatively, with one block a multiprocessor.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Weld {
+    bodies: Vec<Body>,
+    ring_bytes: u32,
+    /// Whether it writes [`WeldArgs::clocks`].
+    pub timed: bool,
+}
+
+impl Weld {
+    /// The kernel of these bodies, unless the device has too few blocks for them or too little room.
+    pub fn new(bodies: Vec<Body>, device: &Properties) -> Option<Self> {
+        let blocks = device.multiprocessors as u32;
+        if bodies
+            .iter()
+            .any(|body| matches!(body, Body::Attention(stage) if stage.head_sets() > blocks))
+        {
+            return None;
+        }
+        let needs = bodies.iter().map(|body| match body {
+            Body::Embed(_) => (0, 0),
+            Body::Product(stage) => (stage.scratch_bytes(), stage.parcel_bytes()),
+            Body::Attention(stage) => (stage.scratch_bytes(), 0),
+        });
+        let (scratch, parcel) = needs.fold((0, 0), |a, b| (b.0.max(a.0), b.1.max(a.1)));
+        let shared_bytes = device.shared_bytes_per_block as u32;
+        let ring_bytes = shared_bytes.checked_sub(scratch + Ring::SIGNAL_BYTES + 128)? / 128 * 128;
+        let ring_bytes = ring_bytes.min(crate::tune("W_RING", 999) * 1024);
+        (ring_bytes >= FEWEST_PARCELS * parcel).then_some(Self { bodies, ring_bytes, timed: false })
+    }
+
+    /// Runs `visit` on the body and the arguments of each step.
+    fn each_step(
+        &self,
+        args: &WeldArgs<Traced>,
+        visit: impl Fn(Val<u32>, &Body, &WeldStep<Traced>),
+    ) {
+        for_range_rolled(0u32, args.count, 1u32, |index| {
+            let row = args.steps.read_only() + index;
+            // Through a shuffle, the compiler knows that the warp agrees.
+            let number = row.load().body.shuffle(0u32);
+            for (body, own) in self.bodies.iter().zip(0u32..) {
+                when(number.eq(own), || visit(index, body, &row.load()));
+            }
+        });
+    }
+}
+
+impl Body {
+    /// A product. It normalises the residual stream, unless it adds to it.
+    pub fn product(product: Product, device: &Properties) -> Self {
+        let input = if product.finish == Finish::Add { Input::Staged } else { Input::Normed };
+        let most_blocks = device.multiprocessors as u32;
+        Self::Product(GemvStage { product, tokens: 1, input, warps: warps(), most_blocks })
+    }
+
+    /// Attention. Its keys and values may take a third of shared memory, and the ring has the rest.
+    pub fn attention(shape: Shape, device: &Properties) -> Self {
+        let scratch_bytes = device.shared_bytes_per_block as u32 / crate::tune("W_ATT", 3);
+        Self::Attention(Decode::new(shape, warps(), scratch_bytes))
+    }
+
+    fn run(&self, team: Team, scratch: SharedMemory, ring: Drainer, step: &WeldStep<Traced>) {
+        let (block, handoff) = (block_index(Axis::X), Handoff::Poll);
+        // Products leave the last blocks idle most often, so the other steps start from that end.
+        let spare = grid_blocks(Axis::X) - 1 - block;
+        match self {
+            Self::Embed(stage) => {
+                when(spare.eq(0), || stage.run(team, handoff, step.embed, 0.into()))
+            }
+            Self::Product(stage) => when(block.lt(stage.blocks()), || {
+                stage.run((team, scratch, handoff), ring, &step.product, block);
+            }),
+            Self::Attention(stage) => {
+                let sets = stage.head_sets();
+                let share =
+                    Share { sequence: 0.into(), head_set: spare % sets, split: spare / sets };
+                let layout = OperandLayout::Fragments { rows: 1 };
+                let output = Operand { layout, start: step.product.output.cast() };
+                stage.emit(team, scratch, handoff, (&step.layer, step.splits), share, output);
+            }
+        }
+    }
+}
+
+impl KernelSpec for Weld {
+    type Args = WeldArgs;
+
+    fn build(&self, target: Target) -> Kernel {
+        let entry = Entry::new("weld", target, (warps() + 1) * WARP_LANES);
+        Kernel::build(entry, |args: WeldArgs<Traced>| {
+            let mut shared = SharedMemory::new();
+            let start = shared.allocate_aligned(self.ring_bytes, 128);
+            let ring = Ring::new(&mut shared, start, self.ring_bytes, warps());
+            sync_block();
+            let (team, block) = (Team::first(warps()), block_index(Axis::X));
+            let fill = || {
+                let filler = ring.filler(Some(crate::tune("W_FLIGHT", 2)), Eviction::First);
+                self.each_step(&args, |_, body, step| {
+                    if let Body::Product(stage) = body {
+                        when(block.lt(stage.blocks()), || stage.fill(filler, &step.product, block));
+                    }
+                });
+                filler.finish();
+            };
+            let compute = || {
+                let drainer = ring.drainer();
+                self.each_step(&args, |index, body, step| {
+                    let clocks = args.clocks + (block * args.count + index) * 2;
+                    let stamp = |end: u32| {
+                        when(team.thread.eq(0) & self.timed, || {
+                            (clocks + end).store(global_timer_ns())
+                        });
+                    };
+                    stamp(0);
+                    body.run(team, shared, drainer, step);
+                    team.sync();
+                    stamp(1);
+                });
+            };
+            if_else(team.warp.eq(warps()), fill, compute);
+        })
+    }
+}
+
+/// The kernel that marks all steps' outputs as not written yet, before each token.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Unwrite;
+
+impl KernelSpec for Unwrite {
+    type Args = UnwriteArgs;
+
+    fn build(&self, target: Target) -> Kernel {
+        Kernel::build(Entry::new("unwrite", target, 512), |args: UnwriteArgs<Traced>| {
+            let first = block_index(Axis::X) * block_threads() + thread_index();
+            for_range(
+                first * 4,
+                args.count,
+                grid_blocks(Axis::X) * (block_threads() * 4),
+                |word| {
+                    (args.words + word).store_n([Val::from(UNWRITTEN); 4]);
+                },
+            );
+        })
+    }
+}

@@ -31,10 +31,14 @@ pub fn swiglu(gate: &[f64], up: &[f64]) -> Vec<f64> {
 /// Turns each pair of one head by its angle at `position`.
 pub fn rope(head: &mut [f64], rope: &Rope, position: usize) {
     for (pair, frequency) in rope.frequencies.iter().enumerate() {
-        let [i, j] = rope.pairing.places(pair, rope.frequencies.len());
-        let (sin, cos) = (position as f64 * frequency).sin_cos();
-        (head[i], head[j]) = (head[i] * cos - head[j] * sin, head[j] * cos + head[i] * sin);
+        let places = rope.pairing.places(pair, rope.frequencies.len());
+        turn(head, places, (position as f64 * frequency).sin_cos());
     }
+}
+
+/// Turns the pair at two places of a head.
+pub(super) fn turn(head: &mut [f64], [i, j]: [usize; 2], (sin, cos): (f64, f64)) {
+    (head[i], head[j]) = (head[i] * cos - head[j] * sin, head[j] * cos + head[i] * sin);
 }
 
 /// `softmax(scale · query · keysᵀ) · values` for one head, over `(key, value)` pairs.

@@ -16,7 +16,7 @@ use super::cache::{Cache, PAGE_TOKENS};
 use super::merge::{Meeting, Merge, Part, WarpParts};
 use super::rope::{Head, KEY, QUERY, Rope, VALUE};
 use super::softmax::{BAND_ROWS, Softmax};
-use super::tile::{CHUNK_VALUES, Copier, MMA_SIDE, Tile};
+use super::tile::{CHUNK_VALUES, Copier, MMA_SIDE, Slots, Tile};
 use super::{Layer, Shape, Splits};
 use crate::stage::{Handoff, Operand, Team};
 
@@ -135,17 +135,17 @@ impl Work<'_> {
         let Decode { shape, warps, depth } = self.stage;
         let (team, rows) = (self.team, self.stage.rows());
         let queries = Tile::allocate(&mut scratch, MMA_SIDE, shape.dim);
-        let rings = Tile::allocate(&mut scratch, warps * depth * 2 * SLICE_TOKENS, shape.dim);
+        let rings = Slots::allocate(&mut scratch, warps * depth, SLICE_TOKENS, shape.dim);
         // A warp's sums take the place of its ring.
         let parts = WarpParts {
             warps,
-            sums: rings.start.cast(),
+            sums: rings.rows.start.cast(),
             stride: depth * SLICE_TOKENS * shape.dim,
             weights: scratch.allocate(warps * rows * 2),
         };
 
         self.fill_ring(rings);
-        self.take_token(queries, slice(rings, 0.into()));
+        self.take_token(queries, rings.slot(0.into())[0]);
         let softmax = Softmax::new(team.lane, queries, rows.div_ceil(BAND_ROWS));
         self.stream(&softmax, rings);
 
@@ -167,25 +167,23 @@ impl Work<'_> {
     }
 
     /// Starts to copy this warp's first slices. The new token's row, and those after it, are zeros.
-    fn fill_ring(&self, rings: Tile<Shared>) {
+    fn fill_ring(&self, rings: Slots) {
         let Decode { warps, depth, .. } = self.stage;
         let ages: Vec<_> = (0..depth).map(|round| self.first_age() + round * warps).collect();
         let pages: Vec<_> = ages.iter().map(|&age| self.page(age)).collect();
         for (round, (age, page)) in (0..depth).zip(ages.into_iter().zip(pages)) {
             let present = (round == 0).then(|| self.position - self.first_position(age));
             let present = present.map(|older| older.min(SLICE_TOKENS));
-            self.fetch(slice(rings, self.team.warp * depth + round), age, page, present);
+            self.fetch(rings, self.team.warp * depth + round, [age, page], present);
         }
     }
 
     /// Waits for the token, and puts its queries in `queries`. The team with the newest slice puts
     /// its key and value there, and in the cache.
-    fn take_token(&self, queries: Tile<Shared>, newest: [Tile<Shared>; 2]) {
+    fn take_token(&self, queries: Tile<Shared>, newest: Tile<Shared>) {
         let Self { team, layer, stage, .. } = *self;
         let (shape, rows) = (stage.shape, stage.rows());
-        let widest =
-            1 << (team.threads() / (rows + 2)).ilog2().min(shape.chunks().trailing_zeros());
-        let rope = Rope::new(shape, team.lane, widest);
+        let rope = Rope::new(shape, team.lane, team.threads() / (rows + 2));
         let row = team.warp * rope.rows + rope.row;
         let (is_query, is_key) = (row.lt(rows), row.eq(rows));
         let is_entry = !is_query & row.lt(rows + 2) & self.share.split.eq(0);
@@ -197,6 +195,7 @@ impl Work<'_> {
 
         let turn = rope.turn(layer.rotation, kind, self.position);
         let page = (self.pages() + self.position / PAGE_TOKENS).load();
+        // In a page and in a slot alike, the rows of values follow the rows of keys.
         let slot = self.position % PAGE_TOKENS + select(is_key, 0, PAGE_TOKENS);
         let entry_row = self.position % SLICE_TOKENS + select(is_key, 0, SLICE_TOKENS);
         for (exists, chunk) in team.deal(MMA_SIDE * shape.chunks()) {
@@ -210,7 +209,7 @@ impl Work<'_> {
         self.copier().wait(self.stage.depth - 1);
         team.sync();
         for (words, &chunk) in rope.apply(&turn, &chunks).into_iter().zip(&rope.chunks) {
-            let places = [queries.chunk(row, chunk), newest[0].chunk(entry_row, chunk)];
+            let places = [queries.chunk(row, chunk), newest.chunk(entry_row, chunk)];
             let [query, entry] = places.map(Ptr::address);
             Ptr::<Shared, _>::from_address(select(is_query, query, entry))
                 .store_n_if(head.wanted, words);
@@ -221,30 +220,40 @@ impl Work<'_> {
     }
 
     /// Passes this warp's slices through its softmax, refilling the ring behind it.
-    fn stream(&self, softmax: &Softmax, rings: Tile<Shared>) {
+    fn stream(&self, softmax: &Softmax, rings: Slots) {
         let Decode { warps, depth, .. } = self.stage;
         let slot = Var::new(0u32);
         for_range_rolled(self.first_age(), self.ages[1], warps, |age| {
             let later = age + depth * warps;
             let later_page = self.page(later);
-            let [keys, values] = slice(rings, self.team.warp * depth + slot.get());
+            let own = self.team.warp * depth + slot.get();
+            let [keys, values] = rings.slot(own);
             self.copier().wait(depth - 1);
             sync_warp();
             let scores = softmax.scores(keys, SLICE_TOKENS);
-            softmax.mask(&scores, self.first_position(age), |_| self.position);
+            softmax.mask(&scores, (self.position - self.first_position(age)) * MMA_SIDE, MMA_SIDE);
             softmax.absorb(scores, values);
             sync_warp();
-            self.fetch([keys, values], later, later_page, None);
+            self.fetch(rings, own, [later, later_page], None);
             slot.update(|slot| select(slot.eq(depth - 1), 0, slot + 1));
         });
     }
 
     /// Copies a slice, if it is the team's, as one group.
-    fn fetch(&self, to: [Tile<Shared>; 2], age: Val<u32>, page: Val<u32>, rows: Option<Val<u32>>) {
+    fn fetch(
+        &self,
+        rings: Slots,
+        slot: Val<u32>,
+        [age, page]: [Val<u32>; 2],
+        present: Option<Val<u32>>,
+    ) {
         when(age.lt(self.ages[1]), || {
-            for (to, from) in to.into_iter().zip(self.cache.from(page, self.first_position(age))) {
-                self.copier().copy(to, from, SLICE_TOKENS, rows);
-            }
+            rings.fetch(
+                self.copier(),
+                slot,
+                self.cache.from(page, self.first_position(age)),
+                present,
+            );
         });
         self.copier().commit();
     }
@@ -280,10 +289,4 @@ impl Work<'_> {
     fn copier(&self) -> Copier {
         Copier { thread: self.team.lane, threads: WARP_LANES }
     }
-}
-
-/// The keys and the values in one slot of the rings.
-fn slice(rings: Tile<Shared>, slot: Val<u32>) -> [Tile<Shared>; 2] {
-    let keys = rings.skip(slot * (2 * SLICE_TOKENS));
-    [keys, keys.skip(SLICE_TOKENS)]
 }

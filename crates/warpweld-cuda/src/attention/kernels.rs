@@ -90,13 +90,12 @@ impl KernelSpec for PromptKernel {
         let entry = Entry::new("attention_prompt", target, prompt::WARPS * WARP_LANES);
         Kernel::build(entry.with_min_blocks(2), |args: Args<Traced>| {
             launch_dependents();
-            let run = (args.layer.table.runs + block_index(Axis::Y)).load();
             self.stage.emit(
                 Team::first(prompt::WARPS),
                 SharedMemory::new(),
                 Handoff::Launch,
                 &args.layer,
-                (run, block_index(Axis::X)),
+                (block_index(Axis::Y), block_index(Axis::X)),
                 Operand { layout: self.layout, start: args.output },
             );
         })

@@ -3,7 +3,7 @@
 //! The rows of a [`Run`](super::Run) are its tokens' query heads for one key head, token by token.
 //! A team takes a block of them, so whatever the group size, its rows share their keys and values and
 //! span few positions. It prepares the queries itself, then walks the context from the newest tile
-//! to the oldest, copying values while it multiplies keys and the next keys while it weighs values.
+//! to the oldest, copying each while it works on the one before.
 //! The tensor cores limit it, if a warp has 32 rows; with 16, shared memory does.
 
 use warpweld_ptx::prelude::*;
@@ -12,7 +12,7 @@ use super::cache::{Cache, PAGE_TOKENS};
 use super::rope::{Head, QUERY, Rope};
 use super::softmax::{BAND_ROWS, Softmax};
 use super::table::RUN_TOKENS;
-use super::tile::{CHUNK_VALUES, Copier, Tile};
+use super::tile::{CHUNK_VALUES, Copier, Slots, Tile};
 use super::{Layer, Run, Shape};
 use crate::stage::{Handoff, Operand, Team};
 
@@ -30,9 +30,12 @@ pub struct Prompt {
 impl Prompt {
     /// The largest tiles that fit the target's registers and shared memory.
     pub fn new(shape: Shape, target: Target) -> Self {
-        let warp_rows = if shape.dim <= 128 { 32 } else { 16 };
-        let tile_tokens =
-            if target.has(Feature::AsyncCopy) { PAGE_TOKENS } else { PAGE_TOKENS / 2 };
+        let (warp_rows, tile_tokens) = match (shape.dim, target) {
+            (..=64, _) => (32, 64),
+            (..=128, _) => (32, 32),
+            (_, Target::Sm75) => (16, 16),
+            _ => (16, 32),
+        };
         Self { shape, warp_rows, tile_tokens }
     }
 
@@ -46,45 +49,44 @@ impl Prompt {
         RUN_TOKENS * self.shape.group / (WARPS * self.warp_rows)
     }
 
-    /// Emits the stage for one of a run's [`shares`](Self::shares); the first are the longest. The
-    /// wait must also make the batch's cache entries visible. An idle team does not wait.
+    /// Emits the stage for one of a run's [`shares`](Self::shares), both given by number; the first
+    /// are the longest. The wait must also make the batch's cache entries visible. An idle team
+    /// does not wait.
     pub fn emit(
         self,
         team: Team,
         mut scratch: SharedMemory,
         handoff: Handoff,
         layer: &Layer<Traced>,
-        (run, share): (Run<Traced>, Val<u32>),
+        (run, share): (Val<u32>, Val<u32>),
         output: Operand,
     ) {
         assert_eq!(team.warps(), WARPS, "a prompt's team has {WARPS} warps");
         let Self { shape, warp_rows, tile_tokens } = self;
         let block_rows = WARPS * warp_rows;
         let first_row = (self.blocks() - 1 - share / shape.kv_heads) * block_rows;
-        let end_row = (run.tokens * shape.group).min(first_row + block_rows);
-        when(first_row.lt(end_row), || {
-            let own = team.warp * warp_rows;
+        let (own, kv_head) = (team.warp * warp_rows, share % shape.kv_heads);
+        let run = (layer.table.runs + run).load();
+        let end = (run.tokens * shape.group).min(first_row + block_rows);
+        let rows = Rows { shape, run, kv_head, first: first_row + own, end };
+        when(first_row.lt(end), || {
             let queries = Tile::allocate(&mut scratch, block_rows, shape.dim).skip(own);
-            let tiles = [(); 2].map(|()| Tile::allocate(&mut scratch, tile_tokens, shape.dim));
-            let kv_head = share % shape.kv_heads;
-            let rows = Rows { shape, run, kv_head, first: first_row + own, end: end_row };
-            let end = run.position + (end_row - 1) / shape.group + 1;
             let walk = Walk {
                 team,
-                tiles,
-                tile_tokens,
+                slots: Slots::allocate(&mut scratch, 2, tile_tokens, shape.dim),
                 cache: Cache::new(shape, layer, kv_head),
                 pages: layer.table.pages_of(run.sequence),
-                end,
-                first: Var::new((end - 1) / tile_tokens * tile_tokens),
             };
-            let page = Var::new(walk.page(walk.first.get()));
+            let last = run.position + (end - 1) / shape.group;
+            let newest = last / tile_tokens * tile_tokens;
+            let source = walk.cache.from(walk.page(newest), newest);
 
             handoff.wait();
-            walk.fetch(KEYS, page.get(), true);
+            walk.slots.fetch(walk.copier(), 0.into(), source, Some(last + 1 - newest));
+            walk.copier().commit();
             rows.prepare(team, handoff, layer, queries, warp_rows);
             let softmax = Softmax::new(team.lane, queries, warp_rows / BAND_ROWS);
-            walk.emit(&softmax, &rows, page);
+            walk.emit(&softmax, &rows, newest);
             rows.write(&softmax, handoff, output);
         });
     }
@@ -119,20 +121,28 @@ impl Rows {
         to: Tile<Shared>,
         count: u32,
     ) {
-        let rope = Rope::new(self.shape, team.lane, WARP_LANES / BAND_ROWS);
-        let rows: Vec<_> = (0..count / BAND_ROWS).map(|band| rope.row + band * BAND_ROWS).collect();
-        let head = |&row: &Val<u32>| {
-            let (wanted, token, head) = self.locate(row);
-            let start = self.shape.projection(layer.projections, token, head);
-            Head { wanted, kind: QUERY.into(), start }
-        };
-        let heads: Vec<_> = rows.iter().map(head).collect();
-        for (row, chunks) in rows.into_iter().zip(rope.read(handoff, &heads)) {
-            let turn = rope.turn(layer.rotation, QUERY.into(), self.position(row));
-            for (&chunk, words) in rope.chunks.iter().zip(rope.apply(&turn, &chunks)) {
-                to.chunk(row, chunk).store_n(words);
+        // Few chunks of a head to a thread means few constants, and so registers for many loads.
+        let rope = Rope::new(self.shape, team.lane, self.shape.chunks() / 2);
+        let rows_at_once = count / 2;
+        for_range_rolled(0, count, rows_at_once, |first| {
+            let rows =
+                (0..rows_at_once / rope.rows).map(|turn| first + rope.row + turn * rope.rows);
+            let rows: Vec<_> = rows.collect();
+            let head = |&row: &Val<u32>| {
+                let (wanted, token, head) = self.locate(row);
+                let start = self.shape.projection(layer.projections, token, head);
+                Head { wanted, kind: QUERY.into(), start }
+            };
+            let heads = rope.read(handoff, &rows.iter().map(head).collect::<Vec<_>>());
+            // Without this the compiler delays each load until shortly before its use.
+            sync_warp();
+            for (row, chunks) in rows.into_iter().zip(heads) {
+                let turn = rope.turn(layer.rotation, QUERY.into(), self.position(row));
+                for (&chunk, words) in rope.chunks.iter().zip(rope.apply(&turn, &chunks)) {
+                    to.chunk(row, chunk).store_n(words);
+                }
             }
-        }
+        });
     }
 
     fn write(&self, softmax: &Softmax, handoff: Handoff, output: Operand) {
@@ -148,62 +158,48 @@ impl Rows {
     }
 }
 
-const KEYS: usize = 0;
-const VALUES: usize = 1;
-
 /// A team's way back through its context.
 struct Walk {
     team: Team,
-    tiles: [Tile<Shared>; 2],
-    tile_tokens: u32,
+    slots: Slots,
     cache: Cache,
     pages: Ptr<Global, u32>,
-    /// The position after the team's last.
-    end: Val<u32>,
-    /// The first position of the tile in hand.
-    first: Var<u32>,
 }
 
 impl Walk {
-    /// The loop. The first tile's keys, from `page`, are already on their way.
-    fn emit(&self, softmax: &Softmax, rows: &Rows, page: Var<u32>) {
-        let sees_all_before = rows.position(0.into()) + 1;
+    /// The loop. The tile at position `newest` is already on its way to the first slot.
+    fn emit(&self, softmax: &Softmax, rows: &Rows, newest: Val<u32>) {
+        let (tokens, group) = (self.slots.tokens, rows.shape.group);
+        let before = |first: Val<u32>| first.max(tokens) - tokens;
+        let (next, next_slot) = (Var::new(newest), Var::new(0u32));
+        let older_page = Var::new(self.page(before(newest)));
         do_while(|| {
-            let first = self.first.get();
-            let (more, older) = (first.gt(0), first.max(self.tile_tokens) - self.tile_tokens);
-            let older_page = self.page(older);
-            self.settle();
-            self.fetch(VALUES, page.get(), true);
-            let scores = softmax.scores(self.tiles[KEYS], self.tile_tokens);
-            when((first + self.tile_tokens).gt(sees_all_before), || {
-                softmax.mask(&scores, first, |row| rows.position(row));
+            let (first, slot) = (next.get(), next_slot.get());
+            let (more, older) = (first.gt(0), before(first));
+            // After this the tile has arrived, and no warp still reads the other slot.
+            self.copier().wait(0);
+            self.team.sync();
+            when(more, || {
+                let source = self.cache.from(older_page.get(), older);
+                self.slots.fetch(self.copier(), slot ^ 1, source, None);
+                self.copier().commit();
             });
-            self.settle();
-            self.first.set(older);
-            page.set(older_page);
-            when(more, || self.fetch(KEYS, older_page, false));
-            softmax.absorb(scores, self.tiles[VALUES]);
+            older_page.set(self.page(before(older)));
+
+            let [keys, values] = self.slots.slot(slot);
+            let scores = softmax.scores(keys, tokens);
+            let lead = (rows.run.position - first) * group + rows.first;
+            let on_diagonal = lead.bitcast::<i32>().lt(((tokens - 1) * group) as i32);
+            when(on_diagonal, || softmax.mask(&scores, lead, group));
+            softmax.absorb(scores, values);
+            next.set(older);
+            next_slot.set(slot ^ 1);
             more
         });
     }
 
     fn page(&self, position: Val<u32>) -> Val<u32> {
         (self.pages + position / PAGE_TOKENS).load()
-    }
-
-    /// Starts to copy the keys or the values of the tile in hand.
-    fn fetch(&self, which: usize, page: Val<u32>, may_be_short: bool) {
-        let first = self.first.get();
-        let present = may_be_short.then(|| (self.end - first).min(self.tile_tokens));
-        let from = self.cache.from(page, first)[which];
-        self.copier().copy(self.tiles[which], from, self.tile_tokens, present);
-        self.copier().commit();
-    }
-
-    /// Waits until the tile on its way has arrived, and no warp reads the other any more.
-    fn settle(&self) {
-        self.copier().wait(0);
-        self.team.sync();
     }
 
     fn copier(&self) -> Copier {

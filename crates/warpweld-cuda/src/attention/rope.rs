@@ -104,8 +104,9 @@ pub struct Turn {
 }
 
 impl Rope {
-    /// `lanes_per_head` is a power of two that divides a head's chunks.
-    pub fn new(shape: Shape, lane: Val<u32>, lanes_per_head: u32) -> Self {
+    /// Gives each head as many lanes as divide both its chunks and the warp, up to `most_lanes`.
+    pub fn new(shape: Shape, lane: Val<u32>, most_lanes: u32) -> Self {
+        let lanes_per_head = 1 << most_lanes.ilog2().min(shape.chunks().trailing_zeros());
         let rows = WARP_LANES / lanes_per_head;
         let first = lane / rows;
         let chunks = (0..shape.chunks()).step_by(lanes_per_head as usize).map(|at| first + at);

@@ -97,13 +97,15 @@ impl Softmax {
         Scores(scores)
     }
 
-    /// Hides from each row the keys past its own position. The tile's keys start at `first`.
-    pub fn mask(&self, scores: &Scores, first: Val<u32>, position: impl Fn(Val<u32>) -> Val<u32>) {
-        for (band, row) in self.rows().enumerate() {
-            let visible = (position(row) - first - self.column()).bitcast::<i32>();
+    /// Hides later keys from earlier rows. Each position has `position_rows` rows, and the warp's
+    /// first row comes `lead` rows, which may be negative, after the first of the tile's first key.
+    pub fn mask(&self, scores: &Scores, lead: Val<u32>, position_rows: u32) {
+        let lead = (lead + self.lane / 4 - self.column() * position_rows).bitcast::<i32>();
+        for band in 0..self.tops.len() {
             for (pair, column) in scores.0.band(band).zip((0..).step_by(CHUNK_VALUES as usize)) {
                 for (score, column) in pair.into_iter().zip(column..) {
-                    score.update(|score| select(visible.ge(column), score, f32::NEG_INFINITY));
+                    let needed = column * position_rows as i32 - band as i32 * BAND_ROWS as i32;
+                    score.update(|score| select(lead.ge(needed), score, f32::NEG_INFINITY));
                 }
             }
         }

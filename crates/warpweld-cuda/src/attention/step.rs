@@ -1,7 +1,7 @@
 //! An attention step on the host: its memory, and the launches that run it.
 
 use warpweld_core::plan::Attention;
-use warpweld_core::{Capacity, Result, Weights};
+use warpweld_core::{Capacity, Error, Result, Weights};
 use warpweld_ptx::prelude::*;
 
 use super::cache::page_values;
@@ -44,6 +44,14 @@ impl AttentionStep {
         capacity: Capacity,
     ) -> Result<Self> {
         let shape = Shape::of(attention)?;
+        // The stages number a sequence's query heads that share a key head with 31 bits.
+        let most_tokens = i32::MAX as usize / attention.heads.group();
+        if capacity.context_tokens > most_tokens {
+            return Err(Error::Unsupported(format!(
+                "a context of {} tokens is too long for a GPU; the most is {most_tokens}",
+                capacity.context_tokens
+            )));
+        }
         let decode = decode_stage(shape, gpu.properties());
         // Contexts are split only until every multiprocessor has a team.
         let teams = gpu.properties().multiprocessors;

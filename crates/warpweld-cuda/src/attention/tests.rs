@@ -409,6 +409,11 @@ fn unsupported_shapes_are_named() {
             "{refusal:?}"
         );
     }
+    let (gpu, attention) =
+        (simulated(Target::Sm80, 4, 0), attention([4, 1, 64], Pairing::Adjacent, 32, false));
+    let capacity = Capacity { context_tokens: 1 << 29, ..CAPACITY };
+    let refusal = AttentionStep::new(&gpu, &attention, &Weights::new(), capacity).map(drop);
+    assert!(matches!(refusal, Err(Error::Unsupported(why)) if why.contains("too long")));
 }
 
 #[test]

@@ -40,6 +40,40 @@ impl Tile<Shared> {
     }
 }
 
+/// Room in shared memory for the keys and values of several stretches of a context.
+#[derive(Clone, Copy)]
+pub struct Slots {
+    pub rows: Tile<Shared>,
+    /// The positions in each slot.
+    pub tokens: u32,
+}
+
+impl Slots {
+    pub fn allocate(scratch: &mut SharedMemory, slots: u32, tokens: u32, dim: u32) -> Self {
+        Self { rows: Tile::allocate(scratch, slots * 2 * tokens, dim), tokens }
+    }
+
+    /// A slot's keys, and its values, which follow them.
+    pub fn slot(self, slot: Val<u32>) -> [Tile<Shared>; 2] {
+        let keys = self.rows.skip(slot * (2 * self.tokens));
+        [keys, keys.skip(self.tokens)]
+    }
+
+    /// Starts to fill a slot. Given `present`, the positions from that one on are not read, and
+    /// arrive as zeros.
+    pub fn fetch(
+        self,
+        copier: Copier,
+        slot: Val<u32>,
+        from: [Tile<Global>; 2],
+        present: Option<Val<u32>>,
+    ) {
+        for (to, from) in self.slot(slot).into_iter().zip(from) {
+            copier.copy(to, from, self.tokens, present);
+        }
+    }
+}
+
 /// Threads that copy tiles to shared memory together, asynchronously where the target can.
 #[derive(Clone, Copy)]
 pub struct Copier {
@@ -49,16 +83,15 @@ pub struct Copier {
 }
 
 impl Copier {
-    /// Starts to copy `rows` rows. Given `present`, the rows from that one on are not read, and
-    /// arrive as zeros.
-    pub fn copy(self, to: Tile<Shared>, from: Tile<Global>, rows: u32, present: Option<Val<u32>>) {
+    fn copy(self, to: Tile<Shared>, from: Tile<Global>, rows: u32, present: Option<Val<u32>>) {
         // A thread's chunks all have the same `row % 8`, so one bound tells which are present.
-        let end = present.map(|present| (present + 7 - self.thread % 8) / 8 * to.dim);
+        let end = |present: Val<u32>| (present + 7 - self.thread % 8) / 8 * to.dim;
+        let ahead = present.map(|present| (end(present) - self.thread).bitcast::<i32>());
         let chunks: Vec<_> = (0..rows * to.dim / CHUNK_VALUES)
             .step_by(self.threads as usize)
             .map(|first| {
                 let chunk = self.thread + first;
-                let present = end.map_or(true.into(), |end| chunk.lt(end));
+                let present = ahead.map_or(true.into(), |ahead| ahead.gt(first as i32));
                 (to.start + chunk * CHUNK_VALUES, from.start + chunk * CHUNK_VALUES, present)
             })
             .collect();

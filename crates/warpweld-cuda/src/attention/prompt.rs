@@ -1,6 +1,6 @@
 //! Causal flash attention for runs of tokens whose keys and values are already in the cache.
 //!
-//! The rows of a [`Run`](super::Run) are its tokens' query heads for one key head, token by token.
+//! The rows of a [`Run`] are its tokens' query heads for one key head, token by token.
 //! A team takes a block of them, so whatever the group size, its rows share their keys and values and
 //! span few positions. It prepares the queries itself, then walks the context from the newest tile
 //! to the oldest, copying each while it works on the one before.

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use warpweld_cpu::Cpu;
+use warpweld_cuda::Cuda;
 
 use crate::{Backend, Capacity, Error, Plan, Program, Progress, Result, Target, Weights};
 
@@ -67,7 +68,7 @@ impl Device {
 
     /// Opens a device. Only [`DeviceKind::Auto`] ever settles for another than the one named.
     pub fn open(kind: DeviceKind, options: DeviceOptions) -> Result<Self> {
-        let DeviceOptions { threads, precise, .. } = options;
+        let DeviceOptions { threads, precise, gpu_target } = options;
         let backend: Arc<dyn Backend> = match kind {
             DeviceKind::Auto => {
                 return Self::open(DeviceKind::Cuda(0), options).or_else(|reason| {
@@ -77,9 +78,8 @@ impl Device {
             }
             DeviceKind::Cpu => Arc::new(Cpu::new(warpweld_cpu::Options { threads, precise })),
             _ if precise => return Err(Error::Unsupported("precise mode needs the CPU".into())),
-            DeviceKind::Cuda(_) | DeviceKind::Sim => {
-                return Err(Error::NoDevice("this build cannot use the NVIDIA driver".into()));
-            }
+            DeviceKind::Cuda(ordinal) => Arc::new(Cuda::open(ordinal, gpu_target)?),
+            DeviceKind::Sim => Arc::new(Cuda::simulated(gpu_target)),
         };
         Ok(Self { backend, kind, passed_over: None })
     }

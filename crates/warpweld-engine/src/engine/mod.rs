@@ -4,7 +4,7 @@ mod request;
 
 use std::collections::VecDeque;
 
-use warpweld_core::{Capacity, Program, Progress};
+use warpweld_core::{Capacity, Program, Progress, Sequence, Span};
 use warpweld_ops::Device;
 
 use self::request::Stream;
@@ -91,6 +91,13 @@ impl Engine {
         outcome.map(|()| &self.events[..])
     }
 
+    /// Runs the batch that the next step will run, and returns when each step of the plan ran. No
+    /// request advances.
+    pub fn trace(&mut self) -> Result<Vec<Span>> {
+        self.admit();
+        Ok(self.program.trace(&next_batch(&self.running, self.capacity.batch_tokens))?)
+    }
+
     fn admit(&mut self) {
         while self.running.len() < self.capacity.sequences
             && let Some(next) = self.waiting.front_mut()
@@ -101,18 +108,11 @@ impl Engine {
     }
 
     fn run_batch(&mut self) -> Result<()> {
-        let mut budget = self.capacity.batch_tokens;
-        let share = |stream: &Stream| {
-            let tokens = stream.pending_tokens().min(budget);
-            budget -= tokens;
-            (tokens > 0).then_some(tokens)
-        };
-        let shares: Vec<usize> = self.running.iter().map_while(share).collect();
-        if shares.is_empty() {
+        let batch = next_batch(&self.running, self.capacity.batch_tokens);
+        if batch.is_empty() {
             return Ok(());
         }
-        let scheduled = self.running.iter().zip(&shares);
-        let batch: Vec<_> = scheduled.map(|(stream, &tokens)| stream.sequence(tokens)).collect();
+        let shares: Vec<_> = batch.iter().map(|sequence| sequence.tokens.len()).collect();
         let mut rows = self.program.forward(&batch)?.chunks_exact(self.vocabulary);
         for (stream, tokens) in self.running.iter_mut().zip(shares) {
             let id = stream.id;
@@ -128,6 +128,16 @@ impl Engine {
             self.pool.give_back(stream.pages);
         }
     }
+}
+
+/// As many of the streams' pending tokens as fit in `budget`, in order.
+fn next_batch(streams: &[Stream], mut budget: usize) -> Vec<Sequence<'_>> {
+    let share = |stream| {
+        let tokens = Stream::pending_tokens(stream).min(budget);
+        budget -= tokens;
+        (tokens > 0).then(|| stream.sequence(tokens))
+    };
+    streams.iter().map_while(share).collect()
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ mod console;
 mod device;
 mod input;
 mod model;
+mod timeline;
 
 use std::process::ExitCode;
 

@@ -3,6 +3,7 @@
 //! It times the steps of the engine that `run` uses, on the wall clock, with each token sampled
 //! from the full logits at the default settings. Prompts are random, and no cache is reused.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -15,6 +16,7 @@ use super::at_least;
 use crate::console::{self, count_bar, say};
 use crate::device::DeviceArgs;
 use crate::model::{ModelArg, load_engine};
+use crate::timeline::Timeline;
 
 #[derive(clap::Args)]
 pub struct Bench {
@@ -43,6 +45,9 @@ pub struct Bench {
     /// The most tokens in one step [default: by device]
     #[arg(short, long, alias = "batch-size", value_name = "N", value_parser = at_least(1))]
     batch: Option<usize>,
+    /// Also write a timeline of one step of each test, for ui.perfetto.dev. Needs a GPU
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Print a JSON array
     #[arg(long)]
     json: bool,
@@ -84,7 +89,8 @@ impl Bench {
         let limits = self.limits(&tests, self.batch.unwrap_or(device.batch_tokens()))?;
         let mut engine = load_engine(&model, &device, limits)?;
 
-        let (mut random, mut timings) = (Random::new(0), Vec::new());
+        let (mut random, mut timings, mut timeline) =
+            (Random::new(0), Vec::new(), Timeline::default());
         let mut prompt = |tokens| random.tokens(tokens, model.plan().vocabulary);
         for test in tests {
             let bar = count_bar(&test.to_string(), 1 + self.repetitions);
@@ -96,7 +102,13 @@ impl Bench {
                 say!("{:<44}{tokens_per_second:>12.1} tokens a second", test.to_string())?;
             }
             timings.push(Timing { test, tokens_per_second });
+            if self.trace.is_some() {
+                let spans =
+                    test.with_streams(&mut engine, &mut prompt, |engine| Ok(engine.trace()?))?;
+                timeline.add(&test.to_string(), &spans);
+            }
         }
+        self.trace.iter().try_for_each(|path| timeline.save(path))?;
         if self.json { console::write_json(&timings) } else { Ok(()) }
     }
 
@@ -154,11 +166,13 @@ impl Test {
         }
     }
 
-    fn time(
+    /// Brings new streams to the test's depth, runs `body`, and drops them.
+    fn with_streams<T>(
         self,
         engine: &mut Engine,
         prompt: &mut impl FnMut(usize) -> Vec<u32>,
-    ) -> Result<Duration> {
+        body: impl FnOnce(&mut Engine) -> Result<T>,
+    ) -> Result<T> {
         let max_tokens = self.answer_tokens(engine.capacity().batch_tokens);
         let request = |seed| Request {
             max_tokens,
@@ -167,26 +181,34 @@ impl Test {
         };
         let ids = (0..self.streams as u64).map(request).map(|request| engine.submit(request));
         let ids = ids.collect::<Result<Vec<RequestId>, _>>()?;
-
-        // A round is the steps up to one in which every stream gets a token.
-        let mut round = || {
-            let is_token = |event: &&Event| matches!(event, Event::Token { .. });
-            while engine.step()?.iter().filter(is_token).count() < self.streams {
-                ensure!(!engine.is_idle(), "a stream ended before its time");
-            }
-            Ok(())
-        };
         if self.depth > 0 {
-            round()?;
+            self.round(engine)?;
         }
-        let start = Instant::now();
-        match self.phase {
-            Phase::Prefill => round()?,
-            Phase::Decode => (0..self.tokens).try_for_each(|_| round())?,
-        }
-        let time = start.elapsed();
+        let result = body(engine);
         ids.into_iter().for_each(|id| engine.cancel(id));
-        Ok(time)
+        result
+    }
+
+    /// Runs the steps up to one in which every stream gets a token.
+    fn round(self, engine: &mut Engine) -> Result<()> {
+        let is_token = |event: &&Event| matches!(event, Event::Token { .. });
+        while engine.step()?.iter().filter(is_token).count() < self.streams {
+            ensure!(!engine.is_idle(), "a stream ended before its time");
+        }
+        Ok(())
+    }
+
+    fn time(
+        self,
+        engine: &mut Engine,
+        prompt: &mut impl FnMut(usize) -> Vec<u32>,
+    ) -> Result<Duration> {
+        let rounds = if matches!(self.phase, Phase::Prefill) { 1 } else { self.tokens };
+        self.with_streams(engine, prompt, |engine| {
+            let start = Instant::now();
+            (0..rounds).try_for_each(|_| self.round(engine))?;
+            Ok(start.elapsed())
+        })
     }
 }
 

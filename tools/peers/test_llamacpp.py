@@ -40,11 +40,10 @@ def test_sim_decodes_what_the_cpu_does(smollm2_q4_k_m):
     assert answer == warpweld(*flags, "cpu")
 
     simulated = logits(smollm2_q4_k_m, prompt, 4, "--device", "sim", "--batch", 1)
-    error = worst_error(
-        simulated, logits(smollm2_q4_k_m, prompt, 4, "--device", "cpu", "--precise")
-    )
+    precise = logits(smollm2_q4_k_m, prompt, 4, "--device", "cpu", "--precise")
+    error = worst_error(simulated, precise)
     print(f"worst error {error:.2e}")
-    assert error <= 0.1
+    assert error <= 1e-2
 
 
 def test_sim_takes_at_most_five_seconds_a_token(smollm2_q4_k_m):

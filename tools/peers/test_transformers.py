@@ -39,12 +39,8 @@ VARIANTS = {
 }
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
-# In precise mode only the f16 cache rounds. Otherwise activations round too, to as few as 8 bits.
-DEVICES = {
-    "cpu-precise": (["--device", "cpu", "--precise"], 5e-3),
-    "cpu": (["--device", "cpu"], 0.1),
-    "sim": (["--device", "sim"], 0.1),
-}
+# The CPU rounds only its cache, to f16. The GPU's kernels round activations to 16 bits too.
+BOUNDS = {"cpu": 3e-3, "sim": 1e-2}
 
 
 def load(folder):
@@ -68,7 +64,12 @@ def tiny(request, smollm2, tmp_path_factory):
     for name in ["tokenizer.json", "tokenizer_config.json"]:
         shutil.copy(smollm2 / name, folder)
     gguf = tmp_path_factory.mktemp("gguf") / "tiny.gguf"
-    convert(folder, gguf, dtype)
+    # transformers forces Qwen's word splitting on any folder whose model_type is qwen2, and the
+    # converter then does not know the tokenizer. It picks the architecture by another field.
+    relabelled = shutil.copytree(folder, gguf.with_name("relabelled"))
+    text = (folder / "config.json").read_text()
+    (relabelled / "config.json").write_text(text.replace('"qwen2"', '"llama"'))
+    convert(relabelled, gguf, dtype)
 
     ids = AutoTokenizer.from_pretrained(smollm2)(TEXT, return_tensors="pt").input_ids
     with torch.no_grad():
@@ -76,14 +77,15 @@ def tiny(request, smollm2, tmp_path_factory):
     return {"safetensors": folder, "gguf": gguf}, expected
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", BOUNDS)
 @pytest.mark.parametrize("file_format", ["safetensors", "gguf"])
 @pytest.mark.parametrize("path", [[], ["--batch", 1]], ids=["prompt", "decode"])
 def test_tiny_models_give_its_logits(tiny, device, file_format, path):
-    (models, expected), (flags, bound) = tiny, DEVICES[device]
-    error = worst_error(logits(models[file_format], TEXT, ROWS, *flags, *path), expected)
+    models, expected = tiny
+    found = logits(models[file_format], TEXT, ROWS, "--device", device, *path)
+    error = worst_error(found, expected)
     print(f"worst error {error:.2e}")
-    assert error <= bound
+    assert error <= BOUNDS[device]
 
 
 @pytest.mark.parametrize(

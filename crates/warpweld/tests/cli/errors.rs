@@ -100,7 +100,10 @@ fn a_gpu_that_is_not_there() {
 #[test]
 fn too_little_memory() {
     let tiny = Tiny::new("llama");
-    warpweld(&tiny.gguf(), "run -p hi -c 1000000000 --device cpu").fails_naming(&["memory"]);
+    for device in ["cpu", "sim"] {
+        let mut run = warpweld(&tiny.gguf(), "run -p hi -c 1000000000 --device");
+        run.arg(device).fails_naming(&["not enough", "memory", "MiB"]);
+    }
 }
 
 #[test]

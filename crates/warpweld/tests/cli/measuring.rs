@@ -58,7 +58,7 @@ fn bench_times_each_test_that_the_flags_describe() {
 #[test]
 fn compare_reports_each_path_and_fails_past_its_bound() {
     let tiny = Tiny::new("qwen3");
-    let words = "compare --device cpu -p 3,70 -n 2 --streams 1,3 -b 32 --json";
+    let words = "compare --device sim -p 3,70 -n 2 --streams 1,3 -b 32 --json";
     let findings = warpweld(&tiny.gguf(), words).json();
     let paths: Vec<_> =
         findings.as_array().unwrap().iter().map(|finding| &finding["path"]).collect();

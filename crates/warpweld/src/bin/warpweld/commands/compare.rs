@@ -37,7 +37,7 @@ pub struct Compare {
     #[arg(short, long, value_name = "N", value_parser = at_least(1))]
     batch: Option<usize>,
     /// Fail if a logit's error, over its magnitude plus its row's RMS, is larger than this
-    #[arg(long, default_value_t = 0.1)]
+    #[arg(long, default_value_t = 0.02)]
     bound: f64,
     /// Chooses the tokens
     #[arg(short, long, value_name = "N", default_value_t = 0)]

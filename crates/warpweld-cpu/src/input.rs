@@ -1,5 +1,7 @@
 //! The input of a product: activations, normalised if need be, in the forms that its weights take.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::lanes::{LANES, Lanes, Norm, ROUNDER};
@@ -8,6 +10,11 @@ use crate::pool::Pool;
 use crate::simd::Simd;
 
 const TASK_TOKENS: usize = 8;
+
+/// The offsets that weights' codes have: the stored code that stands for zero, and the columns of
+/// a slab that one dot product covers. Applying them here, once, spares every product the work.
+const OFFSETS: [(i32, Range<usize>); 5] =
+    [(8, 0..32), (16, 0..32), (128, 0..32), (32, 0..16), (32, 16..32)];
 
 /// One token's values in one slab, rounded to int8.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -19,13 +26,24 @@ pub struct Group {
     pub scale: f32,
     /// Minus the sum of the codes, which the weights' minimum is multiplied by.
     pub negated_sum: f32,
-    /// The same as an integer, which the offset of the weights' codes is multiplied by.
-    pub negated_whole: i32,
-    /// The same for each half, for weights whose groups are half a slab.
-    pub negated_halves: [i32; 2],
+    /// Minus the sum of the codes, times the zero, for each of [`OFFSETS`].
+    pub corrections: [i32; OFFSETS.len()],
 }
 
 impl Group {
+    /// Which of the corrections is for `width` columns from `start`, of weights with this `zero`.
+    pub const fn correction(zero: i32, start: usize, width: usize) -> usize {
+        let mut index = 0;
+        while index < OFFSETS.len() {
+            let (known, columns) = &OFFSETS[index];
+            if *known == zero && columns.start == start && columns.end == start + width {
+                return index;
+            }
+            index += 1;
+        }
+        panic!("a block format's offset is missing from OFFSETS");
+    }
+
     #[inline(always)]
     fn set(&mut self, values: &Lanes) {
         // Magnitudes order as their bits do, and that order puts NaN on top.
@@ -39,13 +57,19 @@ impl Group {
         for (code, value) in codes.iter_mut().zip(values) {
             *code = (value * factor + ROUNDER).to_bits() as i8;
         }
-        for (negated, half) in self.negated_halves.iter_mut().zip(codes.as_chunks::<16>().0) {
-            *negated = half.iter().fold(0i32, |sum, &code| sum.wrapping_sub(code.into()));
+        let mut halves = [0i32; 2];
+        for (sum, half) in halves.iter_mut().zip(codes.as_chunks::<16>().0) {
+            *sum = half.iter().fold(0, |sum, &code| sum.wrapping_add(code.into()));
+        }
+        let sum = |columns: Range<usize>| {
+            halves[columns.start / 16..columns.end / 16].iter().sum::<i32>()
+        };
+        for (correction, (zero, columns)) in self.corrections.iter_mut().zip(&OFFSETS) {
+            *correction = -zero * sum(columns.clone());
         }
         self.codes = bytemuck::cast(codes);
         self.scale = top * (1.0 / 127.0);
-        self.negated_whole = self.negated_halves[0] + self.negated_halves[1];
-        self.negated_sum = self.negated_whole as f32;
+        self.negated_sum = -sum(0..LANES) as f32;
     }
 }
 

@@ -3,8 +3,12 @@
 use crate::lanes::{LANES, Lanes, exp, reduce};
 use crate::simd::Simd;
 
+/// How far a score may pass its row's top before the row is rescaled. Any top gives the same
+/// softmax, and f32 has room for weights of e¹⁶, so after a row's first tile this is rare.
+const HEADROOM: f32 = 16.0;
+
 pub struct Softmax<'a> {
-    /// Each row's highest score, in every lane.
+    /// One of each row's highest scores, in every lane.
     tops: &'a mut [Lanes],
     /// Each row's `Σ exp(score − top)`, still to be summed across lanes.
     totals: &'a mut [Lanes],
@@ -28,7 +32,7 @@ impl<'a> Softmax<'a> {
         Self { tops, totals, outputs }
     }
 
-    /// Makes `top` a row's highest score, which it must not be below.
+    /// Raises a row's top to `top`.
     #[inline(always)]
     fn raise<S: Simd>(&mut self, row: usize, top: f32) {
         let factor = exp::<S>(self.tops[row][0] - top);
@@ -49,7 +53,7 @@ impl<'a> Softmax<'a> {
         }
         let mut rises = false;
         for &score in &*scores {
-            rises |= score > self.tops[row][0];
+            rises |= score > self.tops[row][0] + HEADROOM;
         }
         if rises {
             self.raise::<S>(row, reduce(*scores, |a, b| if a > b { a } else { b }));

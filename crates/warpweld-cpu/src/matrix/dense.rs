@@ -5,13 +5,13 @@
 
 use std::marker::PhantomData;
 
-use bytemuck::{Pod, cast, cast_slice, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::{bf16, f16};
 
 use super::{Codec, prefetch_after};
 use crate::input::{Form, Input};
 use crate::lanes::{LANES, Lanes};
-use crate::simd::{Simd, for_tiles};
+use crate::simd::{Level, Simd, for_tiles};
 
 /// One slab of one strip, as `[column][row]`.
 pub type Square<E> = [[E; LANES]; LANES];
@@ -67,7 +67,7 @@ fn tile<S: Simd, E: Element, const TOKENS: usize>(
         registers[token] = cast(sums[token]);
     }
     for (index, column) in (0..LANES).zip(columns) {
-        prefetch_after(simd, column.as_ptr().cast(), size_of_val(column));
+        prefetch_after(simd, column.as_ptr().cast(), size_of_val(column), Level::First);
         let column = E::widen(simd, column);
         for (sum, input) in registers.iter_mut().zip(inputs) {
             *sum = simd.mul_add(column, simd.splat(input[index]), *sum);
@@ -89,10 +89,17 @@ impl<S: Simd, E: Element> Codec for Dense<S, E> {
     fn pack(&self, rows: &[u8], row_bytes: usize, strip: &mut [u8]) {
         let slab_bytes = size_of::<[E; LANES]>();
         for (slab, square) in cast_slice_mut::<_, Square<E>>(strip).iter_mut().enumerate() {
-            for (lane, row) in (0..LANES).zip(rows.chunks_exact(row_bytes)) {
-                let values = row[slab * slab_bytes..].chunks_exact(size_of::<E>());
-                for (column, value) in square.iter_mut().zip(values) {
-                    column[lane] = pod_read_unaligned(value);
+            let mut stored = Square::<E>::zeroed();
+            for (stored, row) in stored.iter_mut().zip(rows.chunks_exact(row_bytes)) {
+                let rest = &row[slab * slab_bytes..];
+                match rest.get(..slab_bytes) {
+                    Some(whole) => *stored = pod_read_unaligned(whole),
+                    None => cast_slice_mut(stored)[..rest.len()].copy_from_slice(rest),
+                }
+            }
+            for (index, column) in square.iter_mut().enumerate() {
+                for (value, stored) in column.iter_mut().zip(&stored) {
+                    *value = stored[index];
                 }
             }
         }

@@ -79,7 +79,6 @@ impl Layout {
         // What the kernels rely on, checked as each format is compiled.
         assert!(2 * units + 4 * layout.words() == format.bytes);
         assert!(layout.slab_groups == 1 || layout.slab_groups == 2 && format.minimum.is_none());
-        assert!(zero(&format.codes).count_ones() <= 1);
         layout
     }
 

@@ -20,7 +20,7 @@ use crate::input::{Form, Input};
 use crate::lanes::{LANES, Lanes, slabs};
 use crate::memory::Buffer;
 use crate::pool::Pool;
-use crate::simd::Simd;
+use crate::simd::{Level, Simd};
 
 const CACHE_LINE_BYTES: usize = 64;
 /// How far ahead of a product its weights are fetched.
@@ -61,9 +61,9 @@ fn codec<S: Simd>(simd: S, ty: WeightType, precise: bool) -> Arc<dyn Codec> {
 
 /// Fetches what a product will read some time after the `bytes` bytes at `start`.
 #[inline(always)]
-fn prefetch_after<S: Simd>(simd: S, start: *const u8, bytes: usize) {
+fn prefetch_after<S: Simd>(simd: S, start: *const u8, bytes: usize, level: Level) {
     for line in 0..bytes.div_ceil(CACHE_LINE_BYTES) {
-        simd.prefetch(start.wrapping_add(PREFETCH_BYTES + line * CACHE_LINE_BYTES));
+        simd.prefetch(start.wrapping_add(PREFETCH_BYTES + line * CACHE_LINE_BYTES), level);
     }
 }
 

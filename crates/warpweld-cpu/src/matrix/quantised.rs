@@ -16,7 +16,7 @@ use super::repack::Repacker;
 use super::{Codec, prefetch_after};
 use crate::input::{Form, Group, Input};
 use crate::lanes::{LANES, Lanes};
-use crate::simd::{Simd, for_tiles};
+use crate::simd::{Level, Simd, for_tiles};
 
 /// One packed block of a strip.
 struct Block<'a, S, F> {
@@ -104,6 +104,13 @@ struct Slab<S: Simd, F> {
 impl<S: Simd, F: Format> Slab<S, F> {
     const ZERO: i32 = zero(&F::LAYOUT.format.codes);
     const GROUP_QUADS: usize = QUADS / F::LAYOUT.slab_groups;
+    /// The input's corrections for the first and the last group of a slab, if codes have an offset.
+    const CORRECTIONS: Option<[usize; 2]> = match (Self::ZERO, F::LAYOUT.format.group_values) {
+        (0, _) => None,
+        (zero, width) => {
+            Some([Group::correction(zero, 0, width), Group::correction(zero, LANES - width, width)])
+        }
+    };
 
     /// `Σ code · input code` over one group, for each token.
     #[inline(always)]
@@ -116,10 +123,8 @@ impl<S: Simd, F: Format> Slab<S, F> {
         let (mut dots, mut codes) = ([simd.splat_word(0); TOKENS], [&[][..]; TOKENS]);
         for (token, input) in inputs.iter().enumerate() {
             codes[token] = &input.codes[quads.clone()];
-            if Self::ZERO != 0 {
-                let whole = F::LAYOUT.slab_groups == 1;
-                let sum = if whole { input.negated_whole } else { input.negated_halves[group] };
-                dots[token] = simd.shift_left(simd.splat_word(sum), Self::ZERO.ilog2() as usize);
+            if let Some(corrections) = Self::CORRECTIONS {
+                dots[token] = simd.splat_word(input.corrections[corrections[group]]);
             }
         }
         simd.dot(&mut dots, &self.quads[quads], F::LAYOUT.format.codes.width, codes);
@@ -184,7 +189,8 @@ impl<S: Simd, F: Format> Quantised<S, F> {
         for bytes in strip.chunks_exact(Block::<S, F>::BYTES) {
             let block = Block::<S, F>::new(simd, bytes);
             for index in 0..F::LAYOUT.slabs {
-                prefetch_after(simd, bytes.as_ptr().wrapping_add(index * slab_bytes), slab_bytes);
+                let start = bytes.as_ptr().wrapping_add(index * slab_bytes);
+                prefetch_after(simd, start, slab_bytes, Level::Second);
                 let (slab, sums) = (block.unpack(index), &mut *sums);
                 let inputs;
                 (inputs, groups) = groups.split_at(sums.len());

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::{cast, cast_ref};
 use half::{bf16, f16};
 
-use super::{Simd, by_parts};
+use super::{Level, Simd, by_parts};
 use crate::lanes::LANES;
 
 type Floats = [__m256; 4];
@@ -66,7 +66,7 @@ impl Simd for Avx2 {
 
     const NAME: &'static str = "AVX2";
     const FUSES: bool = true;
-    const FLOAT_TILE_TOKENS: usize = 3;
+    const FLOAT_TILE_TOKENS: usize = 2;
     const INTEGER_TILE_TOKENS: usize = 1;
 
     #[inline(always)]
@@ -80,9 +80,8 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        // SAFETY: a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    fn prefetch(self, address: *const u8, level: Level) {
+        prefetch(address, level);
     }
 
     by_parts! {
@@ -121,6 +120,17 @@ impl Simd for Avx2 {
                 self.dot_bits(sums, codes, [0, 4], false, inputs);
                 self.dot_bits(sums, codes, [4, 4], false, inputs);
             }
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8, level: Level) {
+    // SAFETY: every x86-64 machine has these instructions, and they never fault.
+    unsafe {
+        match level {
+            Level::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            Level::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
         }
     }
 }

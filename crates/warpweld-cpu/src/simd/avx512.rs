@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::{cast, cast_ref};
 use half::{bf16, f16};
 
-use super::{Simd, by_parts};
+use super::{Level, Simd, avx2, by_parts};
 use crate::lanes::LANES;
 
 type Floats = [__m512; 2];
@@ -56,9 +56,8 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        // SAFETY: a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    fn prefetch(self, address: *const u8, level: Level) {
+        avx2::prefetch(address, level);
     }
 
     by_parts! {

@@ -10,12 +10,23 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
 
 use crate::lanes::LANES;
+
+/// The cache that a prefetch fills.
+#[derive(Clone, Copy)]
+pub enum Level {
+    /// For one line at a time.
+    First,
+    /// For a burst of lines, which would take all the first level's places for lines in flight.
+    Second,
+}
 
 /// An instruction set. A value of the type is proof that this machine has it.
 pub trait Simd: Copy + Send + Sync + 'static {
@@ -37,7 +48,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn vectorize<R>(self, kernel: impl FnOnce() -> R) -> R;
 
     /// Starts to fetch the cache line at `address`, which need not be valid.
-    fn prefetch(self, address: *const u8);
+    fn prefetch(self, address: *const u8, level: Level);
 
     fn splat(self, value: f32) -> Self::Floats;
     fn widen_f16(self, values: &[f16; LANES]) -> Self::Floats;
@@ -74,6 +85,8 @@ pub enum InstructionSet {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
     Portable(portable::Portable),
 }
 
@@ -85,6 +98,8 @@ impl InstructionSet {
             avx512::Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Self::Neon),
             Some(Self::Portable(portable::Portable)),
         ];
         detected.into_iter().flatten().collect()
@@ -99,6 +114,8 @@ macro_rules! with_simd {
             $crate::simd::InstructionSet::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::simd::InstructionSet::Avx2($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::InstructionSet::Neon($simd) => $body,
             $crate::simd::InstructionSet::Portable($simd) => $body,
         }
     };

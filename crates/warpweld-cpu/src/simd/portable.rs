@@ -3,7 +3,7 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::{Simd, by_parts};
+use super::{Level, Simd, by_parts};
 use crate::lanes::{self, LANES, Lanes};
 
 /// What every machine has.
@@ -25,7 +25,7 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn prefetch(self, _: *const u8) {}
+    fn prefetch(self, _: *const u8, _: Level) {}
 
     #[inline(always)]
     fn widen_f16(self, values: &[f16; LANES]) -> Lanes {

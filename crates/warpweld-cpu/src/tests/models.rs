@@ -92,6 +92,31 @@ fn layers_may_rotate_differently_and_in_part() {
 }
 
 #[test]
+fn scores_that_rise_far_above_earlier_ones_match_the_reference() {
+    let mut model = Shape { layers: 1, ..odd_shape() }.model(16);
+    let Step::Attention(attention) = &mut model.0.steps[2] else { unreachable!() };
+    // Unrotated keys and queries of ±1 are exact in the cache, and give scores as high as 900.
+    (attention.scale, attention.rope) = (900.0 / 38.0, Rope::new(Pairing::Halves, 0, 1e4));
+    for norm in attention.head_norms.iter_mut().flatten() {
+        norm.eps = 0.0;
+        model.1.insert(norm.weight.clone(), Weight::vector(&[1.0; 38]));
+    }
+    let Step::Qkv { parts, .. } = &model.0.steps[1] else { unreachable!() };
+    for (part, rows) in parts.iter().zip([6 * 38, 2 * 38]) {
+        let bytes = Weight::vector(&Random::new(17).values(45, 1.0)).bytes().repeat(rows);
+        let matrix = Weight::new(WeightType::F32, rows, 45, bytes.into()).unwrap();
+        model.1.insert(part.weight.clone(), matrix);
+        model.1.insert(part.bias.clone().unwrap(), Weight::vector(&vec![0.0; rows]));
+    }
+    let pages = Vec::from_iter(0..10);
+    for late in 1..5 {
+        let tokens = [vec![0; 550], vec![late; 20]].concat();
+        let batch = [Sequence { logit_rows: 22, ..prompt(&tokens, &pages) }];
+        assert_matches_reference(&model, |program| program.forward(&batch).unwrap().to_vec());
+    }
+}
+
+#[test]
 fn long_contexts_match_the_reference() {
     let model = Shape { layers: 1, ..odd_shape() }.model(7);
     let (tokens, pages) = (Random::new(8).tokens(1100, 53), Vec::from_iter((0..18).rev()));

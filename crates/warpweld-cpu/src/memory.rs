@@ -19,7 +19,12 @@ impl<T: Pod> Buffer<T> {
     /// Room for the product of `counts` elements, unless the system refuses it.
     pub fn new(counts: &[usize]) -> Option<Self> {
         let bytes = counts.iter().try_fold(size_of::<T>(), |bytes, &n| bytes.checked_mul(n))?;
-        Some(Self { map: MmapMut::map_anon(bytes).ok()?, element: PhantomData })
+        let map = MmapMut::map_anon(bytes).ok()?;
+        // Where huge pages are the default, one token would make 2 MiB resident for every head.
+        // A kernel that refuses this advice has no huge pages.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::NoHugePage);
+        Some(Self { map, element: PhantomData })
     }
 
     /// Asks for huge pages, which suit a buffer that will be written in full.

@@ -217,3 +217,17 @@ fn sizes_that_cannot_be_allocated_are_errors() {
     let result = Cpu { threads: 1025, ..cpu }.compile(&plan, &weights, CAPACITY, &|_| {});
     assert!(matches!(result, Err(Error::Invalid { .. })));
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn pages_that_were_never_written_are_not_resident() {
+    let ((plan, weights), cpu) = (Shape::default().model(18), Cpu::new(crate::Options::default()));
+    let pages = (1 << 30) / (PAGE_TOKENS * plan.cache_bytes_per_token());
+    let capacity = Capacity { pages, ..CAPACITY };
+    let mut program = cpu.compile(&plan, &weights, capacity, &|_| {}).unwrap();
+    program.forward(&[prompt(&[1; 70], &[pages as u32 - 1, 0])]).unwrap();
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let resident = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    let resident_kib: usize = resident.trim_end_matches("kB").trim().parse().unwrap();
+    assert!(resident_kib < 1 << 19, "{resident_kib} KiB are resident with a cache of 1 GiB");
+}

@@ -56,6 +56,14 @@ impl Field {
         }
     }
 
+    /// What to add to the integers so that the least is zero.
+    pub fn zero(&self) -> i32 {
+        match self.coding {
+            Coding::Offset(zero) => zero,
+            Coding::Signed => 1 << (self.width - 1),
+        }
+    }
+
     /// Where bit `bit` of integer `index` lies, in bits from the start of the block.
     pub fn locate(&self, index: usize, bit: usize) -> usize {
         let [low, high] = (self.pieces)(index);

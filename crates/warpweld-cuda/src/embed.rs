@@ -8,14 +8,15 @@ use warpweld_ptx::prelude::*;
 
 use crate::runtime::KernelSpec;
 use crate::stage::{Handoff, Team};
+use crate::weights::Matrix;
 use crate::weights::layout::{BAND_ROWS, CHUNK_COLUMNS, Layout, tile_bytes, tile_columns};
 use crate::weights::tile::{CHUNK_STEPS, Tile};
 
 record! {
     /// The buffers of a lookup.
     pub struct EmbedArgs {
-        /// The table's tiles.
-        table: Address<u8>,
+        /// The table.
+        table: Matrix,
         /// The batch's token ids.
         tokens: Address<u32>,
         /// One row a token.
@@ -41,18 +42,22 @@ impl Embed {
     pub fn run(&self, team: Team, handoff: Handoff, args: EmbedArgs<Traced>, index: Val<u32>) {
         let (layout, tile_bytes) = (Layout::of(self.ty), tile_bytes(self.ty) as u32);
         let token = (args.tokens + index).load();
-        let band = args.table + (token / BAND_ROWS as u32).mul_wide(self.tiles() * tile_bytes);
+        let band =
+            args.table.tiles + (token / BAND_ROWS as u32).mul_wide(self.tiles() * tile_bytes);
         let (keeps, is_lower) = ((team.lane / 4).eq(token % 8), (token % BAND_ROWS as u32).ge(8));
         let output = args.output + index.mul_wide(self.columns) + team.lane % 4 * 2;
         handoff.wait();
         for_range_rolled(team.warp, self.tiles(), team.warps(), |number| {
-            let tile = Tile::open(&layout, band.read_only() + number * tile_bytes, team.lane);
+            let tile =
+                Tile::open(&layout, args.table, band.read_only() + number * tile_bytes, team.lane);
             let output = output + number * tile_columns(self.ty) as u32;
             for index in 0..layout.chunks() {
                 let chunk = tile.chunk(index as u32);
                 let pairs: Vec<_> = (0..CHUNK_STEPS).flat_map(|step| chunk.step(step)).collect();
                 for (eighth, rows) in pairs.chunks(2).enumerate() {
-                    let values = select(is_lower, rows[1], rows[0]).halves().map(Val::cast::<f32>);
+                    let values = select(is_lower, rows[1], rows[0])
+                        .halves()
+                        .map(|value| value.cast::<f32>() * args.table.unit);
                     handoff.write(keeps, output + (index * CHUNK_COLUMNS + eighth * 8), values);
                 }
             }

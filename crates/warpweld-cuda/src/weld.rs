@@ -176,16 +176,12 @@ impl KernelSpec for Weld {
             let compute = || {
                 let drainer = ring.drainer();
                 self.each_step(&args, |index, body, step| {
-                    let clocks = args.clocks + (block * args.count + index) * 2;
-                    let stamp = |end: u32| {
-                        when(team.thread.eq(0) & self.timed, || {
-                            (clocks + end).store(global_timer_ns())
-                        });
-                    };
-                    stamp(0);
+                    MARK.set(self.timed.then(|| args.clocks + (block * args.count + index) * 4));
+                    mark(0);
                     body.run(team, shared, drainer, step);
                     team.sync();
-                    stamp(1);
+                    mark(3);
+                    MARK.set(None);
                 });
             };
             if_else(team.warp.eq(warps()), fill, compute);
@@ -212,5 +208,13 @@ impl KernelSpec for Unwrite {
                 },
             );
         })
+    }
+}
+
+thread_local!(static MARK: std::cell::Cell<Option<Ptr<Global, u64>>> = const { std::cell::Cell::new(None) });
+#[doc(hidden)]
+pub fn mark(i: u32) {
+    if let Some(at) = MARK.get() {
+        when(thread_index().eq(0), || (at + i).store(global_timer_ns()));
     }
 }

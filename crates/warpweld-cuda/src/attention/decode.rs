@@ -92,8 +92,8 @@ impl Decode {
     ) {
         let position = (layer.table.positions + share.sequence).load();
         let slices = position / SLICE_TOKENS + 1;
-        let wide = slices.div_ceil(SPLIT_ROUNDS * self.warps).min(splits.most);
-        let teams = select(slices.le(UNSPLIT_ROUNDS * self.warps), 1, wide);
+        let wide = slices.div_ceil(SPLIT_ROUNDS.min(self.depth) * self.warps).min(splits.most);
+        let teams = select(slices.le(UNSPLIT_ROUNDS.min(self.depth + 2) * self.warps), 1, wide);
         when(share.split.lt(teams), || {
             let kv_head = share.head_set % self.shape.kv_heads;
             let work = Work {
@@ -146,9 +146,11 @@ impl Work<'_> {
 
         self.fill_ring(rings);
         self.take_token(queries, rings.slot(0.into())[0]);
+        crate::weld::mark(1);
         let softmax = Softmax::new(team.lane, queries, rows.div_ceil(BAND_ROWS));
         self.stream(&softmax, rings);
 
+        crate::weld::mark(2);
         let merge = Merge { team, rows, chunks: shape.chunks() };
         let write = |item: Val<u32>, part: Part| {
             let (row, chunk) = (item % rows, item / rows);

@@ -12,12 +12,13 @@ mod gemv;
 #[cfg(test)]
 mod tests;
 
-pub use gemm::Gemm;
+pub use gemm::{Gemm, Meeting, SplitSums};
 pub use gemv::{Gemv, GemvStage, Input};
 use warpweld_core::WeightType;
 use warpweld_ptx::prelude::*;
 
 use crate::norm::NormArgs;
+use crate::weights::Matrix;
 use crate::weights::layout::{BAND_ROWS, tile_bytes, tile_columns};
 
 /// The most matrices in one product.
@@ -65,8 +66,8 @@ pub enum Finish {
 record! {
     /// The buffers of a product.
     pub struct ProductArgs {
-        /// The tiles of each part.
-        weights: [Address<u8>; MOST_PARTS],
+        /// The matrix of each part.
+        weights: [Matrix; MOST_PARTS],
         /// One value for each row of each part.
         bias: Address<f32>,
         /// The operand, unless the product normalises the residual stream itself.
@@ -81,6 +82,8 @@ record! {
         residual: Address<f32>,
         /// Where the result goes. [`Gemm`] adds in place, so there it is the residual stream.
         output: Address<f32>,
+        /// For [`Gemm`], the meeting of a [`SplitSums`].
+        meeting: Meeting,
     }
 }
 
@@ -123,11 +126,6 @@ impl Product {
             Finish::SwiGlu => (index, 0),
             _ => (0, self.parts[..index].iter().map(|part| part.bands()).sum()),
         }
-    }
-
-    /// The start of a band of part `index`.
-    fn band(&self, args: &ProductArgs<Traced>, index: usize, band: Val<u32>) -> Ptr<Global, u8> {
-        args.weights[index] + band.mul_wide(self.band_bytes(index))
     }
 
     fn band_bytes(&self, index: usize) -> u32 {

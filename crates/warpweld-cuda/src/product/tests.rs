@@ -18,10 +18,9 @@ fn simulator(target: Target) -> Gpu {
     Gpu::simulated(Settings { multiprocessors: 3, race_checks: RaceChecks::All, ..settings })
 }
 
-fn pack(gpu: &Gpu, weight: &Weight) -> Buffer<u8> {
+fn pack(gpu: &Gpu, weight: &Weight) -> (Matrix, Buffer<u8>) {
     let tiles = gpu.allocate(packed_bytes(weight)).unwrap();
-    Packer::new(gpu, [weight]).unwrap().pack(weight, tiles.address(), &|_| ()).unwrap();
-    tiles
+    (Packer::new(gpu, [weight]).unwrap().pack(&[weight], tiles.address(), &|_| ()).unwrap(), tiles)
 }
 
 /// Checks `parts · norm(x) + bias`, by the kernels that a batch of `tokens` takes.
@@ -47,8 +46,9 @@ fn check(gpu: &Gpu, columns: usize, parts: &[(WeightType, usize)], tokens: usize
     let operand = gpu.allocate::<u32>(rows * columns / 2).unwrap();
     let output = gpu.allocate::<f32>(tokens * outputs).unwrap();
     let (tokens, rows, device) = (tokens as u32, rows as u32, gpu.properties());
+    let split_sums = SplitSums::new(gpu).unwrap();
     let args = ProductArgs {
-        weights: std::array::from_fn(|i| tiles.get(i).map(Buffer::address).unwrap_or_default()),
+        weights: std::array::from_fn(|i| tiles.get(i).map(|packed| packed.0).unwrap_or_default()),
         bias: bias.address(),
         operand: operand.address().cast(),
         operand_unit: 1.0,
@@ -56,6 +56,7 @@ fn check(gpu: &Gpu, columns: usize, parts: &[(WeightType, usize)], tokens: usize
         norm: NormArgs { weight: norm.address(), eps: EPS },
         residual: x.address(),
         output: output.address(),
+        meeting: split_sums.meeting(),
     };
     let (layout, multiply) = if tokens > 8 {
         let gemm = Gemm::choose(product, tokens, rows, device).unwrap();
@@ -85,8 +86,10 @@ fn check_all(gpu: &Gpu) {
         check(gpu, 768, &[(Q4_K, 112), (Q8_0, 32), (Q6_K, 150)], tokens);
         check(gpu, 192, &[(Q5_0, 1000)], tokens);
     }
-    // The operand of these is too large for shared memory.
-    check(gpu, 12_288, &[(Q4_K, 17)], 8);
+    // For 8 tokens the operand is too large for shared memory, and for 40 the columns are split.
+    for tokens in [8, 40] {
+        check(gpu, 12_288, &[(Q4_K, 17)], tokens);
+    }
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::norm::NormArgs;
 use crate::product::{Finish, Part, Product, ProductArgs, SWIGLU_UNIT};
 use crate::runtime::{Buffer, Gpu};
 use crate::weights::layout::CHUNK_COLUMNS;
-use crate::weights::{Packer, packed_bytes};
+use crate::weights::{Matrix, Packer, packed_bytes};
 
 /// What a product is in the plan, which says what it reads and writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub enum Role {
 
 pub enum Step {
     /// The lookup, and its table.
-    Embed(Embed, Address<u8>),
+    Embed(Embed, Matrix),
     /// A product, with the arguments that are the same for every batch.
     Product(Role, Product, ProductArgs),
     Attention(Box<AttentionStep>),
@@ -114,21 +114,20 @@ impl<'a> Placement<'a> {
         self.bytes + Packer::bytes(self.matrices())
     }
 
-    /// Allocates the caches, then uploads and packs the weights.
+    /// Uploads and packs the weights, and allocates the caches.
     pub fn load(&self, gpu: &Gpu, capacity: Capacity, progress: Progress) -> Result<Model> {
-        let tiles = gpu.allocate(self.bytes)?;
+        let (tiles, weights) = (gpu.allocate(self.bytes)?, self.weights);
+        let mut packer = Packer::new(gpu, self.matrices())?;
         let mut loader =
-            Loader { gpu, placement: self, tiles: tiles.address(), vectors: Vec::new(), unit: 1.0 };
+            Loader { gpu, weights, matrices: BTreeMap::new(), vectors: Vec::new(), unit: 1.0 };
+        for (names, &offset) in &self.offsets {
+            let stack: Vec<_> = names.iter().map(|&name| &weights[name]).collect();
+            loader
+                .matrices
+                .insert(names.clone(), packer.pack(&stack, tiles.address() + offset, progress)?);
+        }
         let steps = self.plan.steps.iter().map(|step| loader.step(step, capacity));
         let steps = steps.collect::<Result<_>>()?;
-        let mut packer = Packer::new(gpu, self.matrices())?;
-        for (stack, &offset) in &self.offsets {
-            let mut to = tiles.address() + offset;
-            for weight in stack.iter().map(|&name| &self.weights[name]) {
-                packer.pack(weight, to, progress)?;
-                to = to + packed_bytes(weight);
-            }
-        }
         gpu.synchronize()?;
         Ok(Model { steps, _tiles: tiles, _vectors: loader.vectors })
     }
@@ -137,8 +136,8 @@ impl<'a> Placement<'a> {
 /// Goes through the plan's steps in order, uploading their vectors.
 struct Loader<'a> {
     gpu: &'a Gpu,
-    placement: &'a Placement<'a>,
-    tiles: Address<u8>,
+    weights: &'a Weights,
+    matrices: BTreeMap<Vec<&'a str>, Matrix>,
     vectors: Vec<Buffer<f32>>,
     /// The unit of the operand that the last step wrote.
     unit: f32,
@@ -146,14 +145,13 @@ struct Loader<'a> {
 
 impl Loader<'_> {
     fn step(&mut self, step: &plan::Step, capacity: Capacity) -> Result<Step> {
-        let Placement { weights, offsets, .. } = self.placement;
-        let stacks = stacks(step, weights);
-        let address = |index| stacks.get(index).map(|stack| self.tiles + offsets[stack]);
-        let addresses = std::array::from_fn(|index| address(index).unwrap_or_default());
+        let (weights, stacks) = (self.weights, stacks(step, self.weights));
+        let matrix = |index| stacks.get(index).map(|stack| self.matrices[stack]);
+        let matrices = std::array::from_fn(|index| matrix(index).unwrap_or_default());
         let (role, finish, norm) = match step {
             plan::Step::Embed { table } => {
                 let (ty, columns) = (weights[table].ty(), weights[table].columns() as u32);
-                return Ok(Step::Embed(Embed { ty, columns }, addresses[0]));
+                return Ok(Step::Embed(Embed { ty, columns }, matrices[0]));
             }
             plan::Step::Attention(attention) => {
                 let step = AttentionStep::new(self.gpu, attention, weights, capacity)?;
@@ -176,7 +174,7 @@ impl Loader<'_> {
             finish,
         };
         let mut args =
-            ProductArgs { weights: addresses, operand_unit: self.unit, ..Default::default() };
+            ProductArgs { weights: matrices, operand_unit: self.unit, ..Default::default() };
         self.unit = if finish == Finish::SwiGlu { SWIGLU_UNIT } else { 1.0 };
         if let Some(norm) = norm {
             let weight = self.upload(&weights[&norm.weight].decode_row(0))?;

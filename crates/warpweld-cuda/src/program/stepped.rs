@@ -7,7 +7,7 @@ use super::model::{Model, Role, Step};
 use crate::attention::{BatchShape, BatchTable};
 use crate::embed::EmbedArgs;
 use crate::norm::{Norm, NormRows};
-use crate::product::{Gemm, Gemv, Product, ProductArgs};
+use crate::product::{Gemm, Gemv, Product, ProductArgs, SplitSums};
 use crate::runtime::{Buffer, Gpu, Launch};
 use crate::stage::OperandLayout;
 
@@ -51,6 +51,7 @@ pub struct Stepped {
     normed: Buffer<u32>,
     projections: Buffer<f32>,
     inner: Buffer<u32>,
+    split_sums: SplitSums,
 }
 
 /// The kernel of a product.
@@ -68,6 +69,7 @@ impl Stepped {
             normed: gpu.allocate(sizes.rows * sizes.residual / 2)?,
             projections: gpu.allocate(sizes.rows * sizes.projections)?,
             inner: gpu.allocate(sizes.rows * sizes.inner)?,
+            split_sums: SplitSums::new(gpu)?,
         })
     }
 
@@ -173,7 +175,14 @@ impl Stepped {
             Role::Logits => (&self.normed, logits),
         };
         let (operand, residual) = (operand.address().cast(), self.residual.address());
-        ProductArgs { operand, residual, output, tokens: tokens(role, batch), ..args }
+        ProductArgs {
+            operand,
+            residual,
+            output,
+            tokens: tokens(role, batch),
+            meeting: self.split_sums.meeting(),
+            ..args
+        }
     }
 }
 

@@ -41,13 +41,16 @@ pub fn stepped(
 
 /// Runs the welded kernel. Each block is a track.
 pub fn welded(gpu: &Gpu, model: &Model, upload: Command, welded: &Welded) -> Result<Vec<Span>> {
-    let block_clocks = 2 * model.steps.len();
-    let clocks = gpu.allocate::<u64>(gpu.properties().multiprocessors * block_clocks)?;
+    let block_clocks = 4 * model.steps.len();
+    let clocks = gpu.zeros::<u64>(gpu.properties().multiprocessors * block_clocks)?;
     let launches = welded.launches(Some(clocks.address()))?.map(Command::from);
     gpu.run([upload].into_iter().chain(launches))?;
     let clocks = clocks.download()?;
+    if let Ok(path) = std::env::var("MARKS") {
+        std::fs::write(path, bytemuck::cast_slice(&clocks)).unwrap();
+    }
     let blocks = clocks.chunks(block_clocks).enumerate();
-    Ok(blocks.flat_map(|(block, clocks)| spans(model, block, clocks.chunks(2))).collect())
+    Ok(blocks.flat_map(|(block, clocks)| spans(model, block, clocks.chunks(4))).collect())
 }
 
 fn spans<'a>(
@@ -56,5 +59,10 @@ fn spans<'a>(
     clocks: impl Iterator<Item = &'a [u64]>,
 ) -> impl Iterator<Item = Span> {
     let steps = model.steps.iter().zip(clocks);
-    steps.map(move |(step, ns)| Span { name: step.name(), track, start_ns: ns[0], end_ns: ns[1] })
+    steps.map(move |(step, ns)| Span {
+        name: step.name(),
+        track,
+        start_ns: ns[0],
+        end_ns: ns[ns.len() - 1],
+    })
 }

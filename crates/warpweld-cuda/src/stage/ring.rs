@@ -39,7 +39,7 @@ impl Signals {
     /// The warp arrives once, when all its lanes have come this far.
     fn arrive(self, parcel: Val<u32>) {
         sync_warp();
-        when(lane_index().eq(0), || match target().has(Feature::Mbarrier) {
+        when(elect_lane(), || match target().has(Feature::Mbarrier) {
             true => self.of(parcel).arrive(),
             false => self.of(parcel).cast::<u32>().release(Scope::Block).reduce_add(1u32),
         });

@@ -1,8 +1,10 @@
 //! Weights on the device: their layout, how they get into it, and how kernels decode it.
 
 pub mod layout;
+mod matrix;
 mod packer;
 mod repack;
 pub mod tile;
 
+pub use matrix::Matrix;
 pub use packer::{Packer, packed_bytes};

@@ -6,6 +6,7 @@ use std::collections::hash_map::Entry;
 use warpweld_core::{Progress, Result, Weight, WeightType};
 use warpweld_ptx::Address;
 
+use super::Matrix;
 use super::layout::{BAND_ROWS, tile_bytes, tile_columns};
 use super::repack::{self, Repack, RepackArgs, TILES_AT_ONCE};
 use crate::runtime::{Buffer, Gpu};
@@ -49,9 +50,25 @@ impl Packer {
         })
     }
 
-    /// Queues packing `weight`, whose rows are whole tiles, into the [`packed_bytes`] at `to`. The rows
-    /// that fill up its last band are arbitrary.
-    pub fn pack(&mut self, weight: &Weight, to: Address<u8>, progress: Progress) -> Result<()> {
+    /// Queues packing a `stack` of weights as one matrix, into their [`packed_bytes`] at `tiles`.
+    ///
+    /// They have one type and width, their rows are whole tiles, and all but the last are whole bands.
+    /// The rows that fill up the last band are arbitrary.
+    pub fn pack(
+        &mut self,
+        stack: &[&Weight],
+        tiles: Address<u8>,
+        progress: Progress,
+    ) -> Result<Matrix> {
+        let mut to = tiles;
+        for weight in stack {
+            self.pack_rows(weight, to, progress)?;
+            to = to + packed_bytes(weight);
+        }
+        Ok(Matrix::new(stack, tiles))
+    }
+
+    fn pack_rows(&mut self, weight: &Weight, to: Address<u8>, progress: Progress) -> Result<()> {
         let spec = Repack(weight.ty());
         let [moves, first_moves] = match self.tables.entry(weight.ty()) {
             Entry::Occupied(table) => table.into_mut(),

@@ -1,8 +1,9 @@
 //! Decodes a tile into the A operands of tensor-core products, in registers.
 //!
 //! This is the only reader of the [`Layout`]: every product and the embedding lookup go through it.
-//! No integer is ever converted. Masked into the mantissa of a power of two, a code already is an
-//! f16; one subtraction leaves the code, and one multiply-add the weight, two values at a time.
+//! No integer is ever converted. Masked out of its word, a code already is a subnormal f16, the code
+//! times 2⁻²⁴. With the scale made 2²⁴ times larger, one multiply-add turns two codes into two weights.
+//! That leaves scales little room above, which [`Matrix::unit`] makes up for.
 
 use std::array;
 
@@ -10,6 +11,7 @@ use warpweld_core::block::{BlockFormat, Coding, Field};
 use warpweld_core::{Encoding, Float};
 use warpweld_ptx::prelude::*;
 
+use super::Matrix;
 use super::layout::{CHUNK_COLUMNS, Layout, Plane, VECTOR_BYTES, factors};
 
 /// The `mma` steps of 16 columns in a chunk.
@@ -18,12 +20,18 @@ pub const CHUNK_STEPS: usize = CHUNK_COLUMNS / 16;
 /// The bits of an f16's mantissa.
 const MANTISSA_BITS: usize = 10;
 
+/// The root of 2²⁴, which is itself too large for an f16.
+const ROOT: f32 = 4096.0;
+
+/// The largest scale that can be decoded.
+pub(super) const SCALE_LIMIT: f32 = 65_000.0 / (ROOT * ROOT);
+
 /// One warp's view of a tile.
 pub struct Tile<'a, S: Space> {
     layout: &'a Layout,
     start: Ptr<S, u8>,
     lane: Val<u32>,
-    /// The factors that this lane decoded for its quad, in the order of [`Chunk::factors`].
+    /// The scales, then any negated minima, that this lane decoded for its quad.
     factors: Vec<Val<F16x2>>,
 }
 
@@ -31,21 +39,26 @@ pub struct Tile<'a, S: Space> {
 pub struct Chunk<'a> {
     layout: &'a Layout,
     codes: Vec<Words>,
-    /// Each group's scale, then each group's minimum, for the lane's two rows.
+    /// Each group's scale, then each group's addend, for the lane's two rows.
     factors: Vec<Val<F16x2>>,
 }
 
 impl<'a, S: Space> Tile<'a, S> {
-    /// Loads and decodes the tile's factors.
-    pub fn open(layout: &'a Layout, start: Ptr<S, u8>, lane: Val<u32>) -> Self {
+    /// Loads and decodes the factors of the tile of `matrix` that is at `start`.
+    pub fn open(
+        layout: &'a Layout,
+        matrix: Matrix<Traced>,
+        start: Ptr<S, u8>,
+        lane: Val<u32>,
+    ) -> Self {
         let mut tile = Self { layout, start, lane, factors: Vec::new() };
         if let Encoding::Blocks(format) = layout.ty.encoding() {
-            tile.factors = tile.decode_factors(format);
+            tile.factors = tile.decode_factors(format, matrix.per_unit);
         }
         tile
     }
 
-    fn decode_factors(&self, format: &BlockFormat) -> Vec<Val<F16x2>> {
+    fn decode_factors(&self, format: &BlockFormat, per_unit: Val<F16x2>) -> Vec<Val<F16x2>> {
         let (factors, groups) = (factors(format), CHUNK_COLUMNS / format.group_values);
         let count = self.layout.unit_words();
         let units = (self.start + self.layout.units_offset).cast::<u32>();
@@ -55,7 +68,18 @@ impl<'a, S: Space> Tile<'a, S> {
             let (factor, group) = (pair / groups, pair % groups);
             let block = group * format.group_values / format.values;
             let unit = units[block * factors.len() + factor].bitcast::<F16x2>();
-            factors[factor].multiples.map_or(unit, |field| integers(&multiples, field, pair) * unit)
+            let times = |unit| {
+                factors[factor]
+                    .multiples
+                    .map_or(unit, |field| integers(&multiples, field, pair) * unit)
+            };
+            match factor {
+                0 => times(
+                    unit * (per_unit * F16x2::splat(ROOT))
+                        * by_row(self.layout, |place| ROOT / place),
+                ),
+                _ => times(unit) * -per_unit,
+            }
         };
         (0..factors.len() * groups).map(factor).collect()
     }
@@ -69,7 +93,13 @@ impl<'a, S: Space> Tile<'a, S> {
             _ => factor.shuffle_within(index, 4),
         };
         let codes = Words::load(&layout.codes, start, self.lane);
-        Chunk { layout, codes, factors: self.factors.iter().map(shared).collect() }
+        let mut factors: Vec<_> = self.factors.iter().map(shared).collect();
+        if let Encoding::Blocks(format @ BlockFormat { minimum: None, .. }) = layout.ty.encoding() {
+            let zero =
+                by_row(layout, |place| -(format.codes.zero() as f32) * place / (ROOT * ROOT));
+            factors.extend(factors.clone().into_iter().map(|scale| scale * zero));
+        }
+        Chunk { layout, codes, factors }
     }
 }
 
@@ -87,12 +117,8 @@ impl Chunk<'_> {
         let (group, groups) =
             (pair / 2 * 8 / format.group_values, CHUNK_COLUMNS / format.group_values);
         let of_row = |rows: Val<F16x2>| [Val::splat_low, Val::splat_high][pair % 2](rows);
-        let (codes, scale) =
-            (integers(&self.codes, format.codes, pair), of_row(self.factors[group]));
-        match format.minimum {
-            Some(_) => codes.fma(scale, of_row(-self.factors[groups + group])),
-            None => codes * scale,
-        }
+        let codes = mantissas(&self.codes, format.codes, pair, 0.0);
+        codes.fma(of_row(self.factors[group]), of_row(self.factors[groups + group]))
     }
 
     fn floats(&self, float: Float, pair: usize) -> Val<F16x2> {
@@ -153,16 +179,28 @@ const fn in_both_halves(bits: u32) -> u32 {
     bits * 0x1_0001
 }
 
+/// The bit that a pair's integers start at once they are masked out. Leaving them where they lie in
+/// their byte saves a shift.
+fn place(lowest: Plane, pair: usize) -> usize {
+    lowest.place(pair).1 % 8
+}
+
+/// A constant for each of a lane's two rows, from what the place of that row's codes multiplies by.
+fn by_row(layout: &Layout, constant: impl Fn(f32) -> f32) -> F16x2 {
+    let [upper, lower] = [0, 1].map(|row| constant((1 << place(layout.codes[0], row)) as f32));
+    F16x2::new(upper, lower)
+}
+
+/// One pair of a field's integers, each plus [`Field::zero`], in the mantissas of `base`.
+fn mantissas(planes: &[Words], field: Field, pair: usize, base: f32) -> Val<F16x2> {
+    let place = place(planes[0].plane, pair);
+    let sign = u32::from(field.coding == Coding::Signed) << (place + field.width - 1);
+    let bits = in_both_halves(u32::from(f16::from_f32(base).to_bits()) | sign);
+    planes.iter().fold(bits.into(), |bits, words| words.insert(pair, place, bits)).bitcast()
+}
+
 /// One pair of a field's integers, exactly.
 fn integers(planes: &[Words], field: Field, pair: usize) -> Val<F16x2> {
-    // Leaving an integer where it lies in its byte saves a shift: the exponent makes up for it.
-    let place = planes[0].plane.place(pair).1 % 8;
-    let base = (1 << (MANTISSA_BITS - place)) as f32;
-    let (zero, flipped) = match field.coding {
-        Coding::Offset(zero) => (zero, 0),
-        Coding::Signed => (1 << (field.width - 1), 1 << (place + field.width - 1)),
-    };
-    let bits = in_both_halves(u32::from(f16::from_f32(base).to_bits()) | flipped);
-    let bits = planes.iter().fold(bits.into(), |bits, words| words.insert(pair, place, bits));
-    bits.bitcast::<F16x2>() - F16x2::splat(base + zero as f32)
+    let base = (1 << (MANTISSA_BITS - place(planes[0].plane, pair))) as f32;
+    mantissas(planes, field, pair, base) - F16x2::splat(base + field.zero() as f32)
 }

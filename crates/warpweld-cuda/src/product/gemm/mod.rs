@@ -6,11 +6,13 @@
 //! `wgmma` (or of `mma`, on other GPUs), so the weights never exist as f16 in any memory.
 
 mod patch;
+mod split;
 
 use warpweld_core::{Error, Result};
 use warpweld_ptx::prelude::*;
 
 use self::patch::{Patch, Sheet};
+pub use self::split::{Meeting, SplitSums};
 use super::{Finish, Product, ProductArgs};
 use crate::runtime::{KernelSpec, Properties};
 use crate::stage::{Ring, Team};
@@ -29,6 +31,8 @@ pub struct Gemm {
     panel_rows: u32,
     sheets: u32,
     patch_tokens: u32,
+    /// The blocks that share a patch. If they are several, no block takes a second patch.
+    splits: u32,
     weight_ring_bytes: u32,
     panel_ring_bytes: u32,
 }
@@ -46,11 +50,24 @@ impl Gemm {
     ) -> Result<Self> {
         let shapes =
             (product.terms() as u32..=2).flat_map(|sheets| [16, 32, 64, 128].map(|n| (sheets, n)));
-        let fitted = shapes.filter_map(|(sheets, patch_tokens)| {
+        let shapes = shapes.flat_map(|shape| [1, 2, 3, 4, 6, 8].map(|splits| (shape, splits)));
+        let fitted = shapes.filter_map(|((sheets, patch_tokens), splits)| {
             let product = product.clone();
             let (weight_ring_bytes, panel_ring_bytes) = (0, 0);
-            Self { product, panel_rows, sheets, patch_tokens, weight_ring_bytes, panel_ring_bytes }
-                .with_rings(device)
+            Some(Self {
+                product,
+                panel_rows,
+                sheets,
+                patch_tokens,
+                splits,
+                weight_ring_bytes,
+                panel_ring_bytes,
+            })
+            .filter(|gemm| splits == 1 || gemm.can_split(tokens, device))?
+            .with_rings(device)
+        });
+        let fitted = fitted.filter(|gemm| {
+            gemm.product.terms() == 2 || crate::tune("G_SHEETS", gemm.sheets) == gemm.sheets
         });
         fitted.min_by_key(|gemm| gemm.cycles(tokens, device)).ok_or_else(|| {
             Error::Unsupported(format!(
@@ -68,21 +85,34 @@ impl Gemm {
             (budget / 2 / weights).max(if budget >= 2 * weights + 3 * panel { 2 } else { 1 });
         let panels = budget.checked_sub(strides * weights)? / panel;
         // Without `setmaxnreg`, a thread has too few registers for the largest patch.
-        let sums = self.sheets * self.patch_tokens / 2;
-        (panels >= 2 && (sums <= 64 || device.target.has(Feature::Wgmma))).then_some(Self {
-            weight_ring_bytes: strides * weights,
-            panel_ring_bytes: panels * panel,
-            ..self
-        })
+        (panels >= 2 && (self.thread_sums() <= 64 || device.target.has(Feature::Wgmma))).then_some(
+            Self { weight_ring_bytes: strides * weights, panel_ring_bytes: panels * panel, ..self },
+        )
     }
 
-    /// A rough time for each chunk of columns: waves of patches, each as slow as its slowest unit.
-    fn cycles(&self, tokens: u32, device: &Properties) -> u32 {
+    fn thread_sums(&self) -> u32 {
+        self.sheets * self.patch_tokens / 2
+    }
+
+    fn can_split(&self, tokens: u32, device: &Properties) -> bool {
+        let has_strides =
+            |parts: &Vec<_>| self.product.columns >= self.splits * self.stride_columns(parts);
+        self.thread_sums() <= split::MOST_SUMS
+            && self.patches(tokens) <= device.multiprocessors as u32
+            && self.groups().iter().all(has_strides)
+    }
+
+    /// A rough time: waves of patches, whose chunks are as slow as the slowest unit that they use.
+    fn cycles(&self, tokens: u32, device: &Properties) -> u64 {
         let tensor_cores = self.sheets * self.patch_tokens * 4;
         let decoding = self.sheets * 200 + 100;
         let loading = (self.sheets * 4608 + self.patch_tokens * LINE_BYTES) / 32;
+        let chunks = (self.product.columns / CHUNK_COLUMNS as u32).div_ceil(self.splits);
+        let joining =
+            if self.splits > 1 { 2000 + self.splits * self.thread_sums() * 32 } else { 0 };
         let waves = self.patches(tokens).div_ceil(device.multiprocessors as u32);
-        waves * (tensor_cores.max(decoding).max(loading) + 50)
+        u64::from(waves)
+            * u64::from(chunks * (tensor_cores.max(decoding).max(loading) + 50) + joining)
     }
 
     /// The blocks to launch.
@@ -90,9 +120,10 @@ impl Gemm {
         self.patches(tokens).min(device.multiprocessors as u32)
     }
 
+    /// The patches, each counted once for every block that shares it.
     fn patches(&self, tokens: u32) -> u32 {
         let strips: u32 = self.groups().iter().map(|parts| self.strips(parts)).sum();
-        strips * tokens.div_ceil(self.patch_tokens)
+        strips * tokens.div_ceil(self.patch_tokens) * self.splits
     }
 
     /// The kinds of patch: for each, the part that each sheet is from.
@@ -137,11 +168,13 @@ impl Gemm {
         let (token_runs, blocks) = (args.tokens.div_ceil(self.patch_tokens), grid_blocks(Axis::X));
         let number = Var::new(block_index(Axis::X));
         for parts in self.groups() {
-            let patches = token_runs * self.strips(&parts);
+            let patches = token_runs * (self.strips(&parts) * self.splits);
+            let strides = self.product.columns / self.stride_columns(&parts);
             repeat_while(
                 || number.get().lt(patches),
                 || {
-                    let first_band = number.get() / token_runs * self.strip_bands();
+                    let (patch, split) = (number.get() / self.splits, number.get() % self.splits);
+                    let first_band = patch / token_runs * self.strip_bands();
                     let sheet = |(&part, index)| Sheet {
                         part,
                         first_band: first_band + index * WARPS % self.strip_bands(),
@@ -152,7 +185,8 @@ impl Gemm {
                         args,
                         sheets: parts.iter().zip(0u32..).map(sheet).collect(),
                         stride_columns: self.stride_columns(&parts),
-                        first_token: number.get() % token_runs * self.patch_tokens,
+                        first_token: patch % token_runs * self.patch_tokens,
+                        strides: [split, split + 1].map(|split| split * strides / self.splits),
                     });
                     number.update(|number| number + blocks);
                 },
@@ -169,7 +203,9 @@ impl KernelSpec for Gemm {
         // Registers move between whole warpgroups, so there the filling warp brings three idle ones.
         let warpgroups = target.has(Feature::Wgmma);
         let warps = WARPS + if warpgroups { 4 } else { 1 };
-        let name = self.product.name(&format!("gemm{}x{}", self.sheets, self.patch_tokens));
+        let name = self
+            .product
+            .name(&format!("gemm{}x{}x{}", self.sheets, self.patch_tokens, self.splits));
         Kernel::build(Entry::new(name, target, warps * WARP_LANES), |args: ProductArgs<Traced>| {
             launch_dependents();
             let mut shared = SharedMemory::new();
@@ -178,7 +214,6 @@ impl KernelSpec for Gemm {
             let panels = Ring::new(&mut shared, panels, self.panel_ring_bytes, WARPS);
             let weights = Ring::new(&mut shared, weights, self.weight_ring_bytes, WARPS);
             sync_block();
-            wait_for_previous_launch();
             let team = Team::first(WARPS);
             if_else(
                 team.warp.ge(WARPS),
@@ -197,6 +232,7 @@ impl KernelSpec for Gemm {
                     if warpgroups {
                         grow_registers(232);
                     }
+                    wait_for_previous_launch();
                     let rings = [weights, panels].map(Ring::drainer);
                     self.each_patch(&args, |patch| patch.compute(team, rings));
                 },

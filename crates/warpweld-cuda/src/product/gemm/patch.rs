@@ -23,6 +23,8 @@ pub struct Patch<'a> {
     /// The columns that the sheets are fetched by.
     pub stride_columns: u32,
     pub first_token: Val<u32>,
+    /// The first of the block's strides, and the first past them.
+    pub strides: [Val<u32>; 2],
 }
 
 /// A warp's sums for one band: four for each eight tokens, laid out as [`mma`] has them.
@@ -30,11 +32,23 @@ type Sums = Vec<[Var<f32>; 4]>;
 
 impl Patch<'_> {
     fn each_stride(&self, body: impl FnOnce(Val<u32>)) {
-        for_range_rolled(0u32, self.gemm.product.columns / self.stride_columns, 1u32, body);
+        for_range_rolled(self.strides[0], self.strides[1], 1u32, body);
     }
 
     fn stride_chunks(&self) -> u32 {
         self.stride_columns / CHUNK_COLUMNS as u32
+    }
+
+    /// The steps that are issued together. Small products do not last long enough to hide the latency
+    /// of one. A stride has two groups at least, so that one's registers rest while the other runs.
+    fn group_steps(&self) -> usize {
+        let most = self.stride_chunks() as usize * CHUNK_STEPS / 2;
+        let steps = if self.gemm.thread_sums() > 64 {
+            crate::tune("G_BIG", 1)
+        } else {
+            crate::tune("G_SMALL", 4)
+        };
+        (steps as usize).min(most)
     }
 
     fn panel_bytes(&self) -> u32 {
@@ -54,7 +68,8 @@ impl Patch<'_> {
                 let bands = product.parts[sheet.part].bands();
                 let first_band = sheet.first_band.min(bands - 1);
                 Pieces {
-                    first: product.band(self.args, sheet.part, first_band)
+                    first: self.args.weights[sheet.part].tiles
+                        + first_band.mul_wide(product.band_bytes(sheet.part))
                         + stride * sheet.piece_bytes,
                     bytes: sheet.piece_bytes.into(),
                     count: WARPS,
@@ -63,6 +78,7 @@ impl Patch<'_> {
                 }
             };
             weights.push(&self.sheets.iter().map(pieces).collect::<Vec<_>>());
+            wait_for_previous_launch();
             for_range_rolled(0u32, self.stride_columns, CHUNK_COLUMNS as u32, |column| {
                 let column = stride * self.stride_columns + column;
                 let panel = self.operand(self.args.operand).pair(self.first_token, column);
@@ -93,14 +109,19 @@ impl Patch<'_> {
                         (number / layout.chunks() as u32, number % layout.chunks() as u32);
                     if chunk == 0 {
                         let start = pieces[index] + tile * part.tile_bytes();
-                        tiles[index] = Some(Tile::open(layout, start, team.lane));
+                        tiles[index] = Some(Tile::open(
+                            layout,
+                            self.args.weights[self.sheets[index].part],
+                            start,
+                            team.lane,
+                        ));
                     }
                     chunks.extend(tiles[index].as_ref().map(|tile| tile.chunk(chunk)));
                 }
                 let panel = panels.take(self.panel_bytes()).cast();
                 if asynchronous {
-                    let follows = if number > 0 { true.into() } else { stride.gt(0) };
-                    multiply_by_warpgroup(&sums, &chunks, panel, || {
+                    let follows = if number > 0 { true.into() } else { stride.gt(self.strides[0]) };
+                    multiply_by_warpgroup(&sums, &chunks, panel, self.group_steps(), || {
                         when(follows, || panels.release())
                     });
                 } else {
@@ -114,7 +135,7 @@ impl Patch<'_> {
             wgmma_wait(0);
             panels.release();
         }
-        self.finish(team, &sums);
+        self.args.meeting.join(team, self.gemm.splits, &sums.concat(), || self.finish(team, &sums));
     }
 
     fn finish(&self, team: Team, sums: &[Sums]) {
@@ -128,8 +149,9 @@ impl Patch<'_> {
                         (band + product.place_of(part).1) * BAND_ROWS as u32 + half as u32 * 8;
                     let totals = |term: usize| {
                         let bias = product.bias(self.args, term, first_row + team.lane / 4);
-                        let total =
-                            move |sum: Var<f32>| sum.get().fma(self.args.operand_unit, bias);
+                        let unit =
+                            self.args.operand_unit * self.args.weights[sheets[term].part].unit;
+                        let total = move |sum: Var<f32>| sum.get().fma(unit, bias);
                         sums[term].iter().map(move |sums| [0, 1].map(|i| total(sums[2 * half + i])))
                     };
                     match product.finish {
@@ -182,24 +204,27 @@ impl Patch<'_> {
     }
 }
 
-/// Multiplies a chunk with `wgmma`, decoding each step while the last one runs. Calls `earlier_done`
+/// Multiplies a chunk with `wgmma`, decoding each group of steps while the last one runs. Calls `earlier_done`
 /// once the products of the chunk before have ended.
 fn multiply_by_warpgroup(
     sums: &[Sums],
     chunks: &[Chunk],
     panel: Ptr<Shared, f16>,
+    group_steps: usize,
     earlier_done: impl Fn(),
 ) {
     let panel = SwizzledTile::new(panel);
-    for step in 0..CHUNK_STEPS {
-        let weights: Vec<_> = chunks.iter().map(|chunk| chunk.step(step)).collect();
+    for first in (0..CHUNK_STEPS).step_by(group_steps) {
+        let decode =
+            |step| chunks.iter().zip(sums).map(move |(chunk, sums)| (step, sums, chunk.step(step)));
+        let products: Vec<_> = (first..first + group_steps).flat_map(decode).collect();
         wgmma_fence();
-        for (sums, weights) in sums.iter().zip(weights) {
+        for (step, sums, weights) in products {
             wgmma(sums.as_flattened(), weights, panel.k_step(step as u32), true);
         }
         wgmma_commit();
         wgmma_wait(1);
-        if step == 0 {
+        if first == 0 {
             earlier_done();
         }
     }

@@ -39,10 +39,16 @@ impl Gemv {
         let half = device.shared_bytes_per_multiprocessor as u32 / 2 - SYSTEM_BYTES;
         let most_blocks = device.multiprocessors as u32;
         let input = if normed { Input::Normed } else { Input::Staged };
-        let fed = GemvStage { product, tokens, input, warps: WARPS, most_blocks };
+        let fed =
+            GemvStage { product, tokens, input, warps: crate::tune("V_WARPS", WARPS), most_blocks };
         let direct = GemvStage { input: if normed { input } else { Input::Direct }, ..fed.clone() };
         // In order of preference: the stage, whether it overlaps, and the parcels that must fit.
-        let choices = [(&fed, true, 3), (&fed, false, 3), (&direct, false, 1)];
+        let choices = [
+            (&fed, true, 3),
+            (if crate::tune("V_DIRECT", 0) == 1 { &direct } else { &fed }, true, 3),
+            (&fed, false, 3),
+            (&direct, false, 1),
+        ];
         let fit = choices.into_iter().find_map(|(stage, overlaps, parcels)| {
             let budget = if overlaps { half } else { whole };
             let ring_bytes =

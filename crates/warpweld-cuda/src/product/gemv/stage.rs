@@ -9,6 +9,7 @@ use warpweld_ptx::prelude::*;
 use crate::norm::NormStage;
 use crate::product::{Finish, Part, Product, ProductArgs, swiglu};
 use crate::stage::{Drainer, Filler, Handoff, Operand, OperandLayout, Pieces, Team};
+use crate::weights::Matrix;
 use crate::weights::layout::{BAND_ROWS, Layout};
 use crate::weights::tile::{CHUNK_STEPS, Tile};
 
@@ -53,6 +54,7 @@ struct Bands {
 /// The tiles of one part that a round covers.
 struct Run {
     part: Part,
+    matrix: Matrix<Traced>,
     start: Ptr<Global, u8>,
     tiles: Val<u32>,
     /// The index of its first band among the round's partial sums.
@@ -76,7 +78,7 @@ impl GemvStage {
     }
 
     fn parcel_tiles(&self, part: Part) -> u32 {
-        self.warps * (WARP_PARCEL_BYTES / part.tile_bytes()).max(1)
+        self.warps * (crate::tune("V_PARCEL", WARP_PARCEL_BYTES) / part.tile_bytes()).max(1)
     }
 
     /// The size of the largest parcel.
@@ -113,19 +115,30 @@ impl GemvStage {
         }
     }
 
-    fn runs(&self, args: &ProductArgs<Traced>, round: Bands) -> Vec<Run> {
-        let run = |(index, &part): (usize, &Part)| {
-            let (term, part_first) = self.product.place_of(index);
+    fn each_run(&self, args: &ProductArgs<Traced>, round: Bands, body: impl Fn(&Run)) {
+        let Product { parts, columns, finish, .. } = &self.product;
+        let run = |index: usize, matrix: Matrix<Traced>, term: Val<u32>| {
+            let (part, part_first) = (parts[index], self.product.place_of(index).1);
             let first = round.first.max(part_first);
             let bands = round.end.min(part_first + part.bands()).max(first) - first;
-            Run {
+            body(&Run {
                 part,
-                start: self.product.band(args, index, first - part_first),
-                tiles: bands * (self.product.columns / part.tile_columns()),
-                first_sum: first - round.first + term as u32 * self.round_bands(),
-            }
+                matrix,
+                start: matrix.tiles + (first - part_first).mul_wide(self.product.band_bytes(index)),
+                tiles: bands * (columns / part.tile_columns()),
+                first_sum: first - round.first + term * self.round_bands(),
+            });
         };
-        self.product.parts.iter().enumerate().map(run).collect()
+        if *finish == Finish::SwiGlu && parts[0] == parts[1] {
+            // One loop serves both, since code that runs for microseconds pays for being fetched.
+            let [gate, up, _] = args.weights;
+            return for_range_rolled(0u32, 2u32, 1u32, |term| {
+                run(0, gate.or_if(term.eq(1), up), term)
+            });
+        }
+        for (index, &matrix) in args.weights[..parts.len()].iter().enumerate() {
+            run(index, matrix, (self.product.place_of(index).0 as u32).into());
+        }
     }
 
     /// Calls `body` with the first tile and the number of tiles of each parcel.
@@ -137,12 +150,12 @@ impl GemvStage {
     /// The filling warp's half of the stage, for one of [`blocks`](Self::blocks).
     pub fn fill(&self, ring: Filler, args: &ProductArgs<Traced>, block: Val<u32>) {
         self.each_round(block, |round| {
-            for run in self.runs(args, round) {
+            self.each_run(args, round, |run| {
                 let tile_bytes = run.part.tile_bytes();
-                self.each_parcel(&run, |first, tiles| {
+                self.each_parcel(run, |first, tiles| {
                     ring.push(&[Pieces::one(run.start + first * tile_bytes, tiles * tile_bytes)]);
                 });
-            }
+            });
         });
     }
 
@@ -177,6 +190,7 @@ impl GemvStage {
             }
         }
         team.sync();
+        crate::weld::mark(1);
         work.rounds(operand, block);
     }
 }
@@ -207,8 +221,9 @@ impl Work<'_> {
         let stage = self.stage;
         stage.each_round(block, |round| {
             let outputs = self.claim_outputs(round);
-            stage.runs(self.args, round).iter().for_each(|run| self.multiply(run, operand));
+            stage.each_run(self.args, round, |run| self.multiply(run, operand));
             self.team.sync();
+            crate::weld::mark(2);
             self.finish(&outputs);
             if stage.round_bands() < stage.block_bands() {
                 self.team.sync();
@@ -250,9 +265,9 @@ impl Work<'_> {
         let sums = [Var::array(0.0f32), Var::array(0.0f32)];
         stage.each_parcel(run, |first, tiles| {
             let parcel = self.ring.take(tiles * tile_bytes);
-            for_range_rolled(warp, tiles, stage.warps, |index| {
+            let multiply = |index: Val<u32>| {
                 let (band, place) = ((first + index) / band_tiles, (first + index) % band_tiles);
-                let tile = Tile::open(&layout, parcel + index * tile_bytes, lane);
+                let tile = Tile::open(&layout, run.matrix, parcel + index * tile_bytes, lane);
                 let fragments = fragments + place * (run.part.tile_columns() * stage.tokens / 2);
                 for number in 0..layout.chunks() {
                     let chunk = tile.chunk(number as u32);
@@ -264,20 +279,29 @@ impl Work<'_> {
                     }
                 }
                 when((place + stage.warps).ge(band_tiles), || {
-                    self.hand_in(sums, self.sums_of(run.first_sum + band, place % stage.warps));
+                    self.hand_in(
+                        sums,
+                        run.matrix.unit,
+                        self.sums_of(run.first_sum + band, place % stage.warps),
+                    );
                 });
-            });
+            };
+            if stage.parcel_tiles(run.part) == stage.warps {
+                when(warp.lt(tiles), || multiply(warp));
+            } else {
+                for_range_rolled(warp, tiles, stage.warps, multiply);
+            }
             self.ring.release();
         });
     }
 
     /// Moves a warp's sums for one band to shared memory.
-    fn hand_in(&self, sums: [[Var<f32>; 4]; 2], to: Ptr<Shared, f32>) {
+    fn hand_in(&self, sums: [[Var<f32>; 4]; 2], unit: Val<f32>, to: Ptr<Shared, f32>) {
         let (lane, tokens) = (self.team.lane, self.stage.tokens);
         for i in (0..4).filter(|i| i % 2 < tokens) {
             let (token, row) = (lane % 4 * 2 + i % 2, lane / 4 + i / 2 * 8);
             let sum = sums[0][i as usize].get() + sums[1][i as usize].get();
-            (to + (token * ROWS + row)).store_if(token.lt(tokens), sum);
+            (to + (token * ROWS + row)).store_if(token.lt(tokens), sum * unit);
         }
         sums.as_flattened().iter().for_each(|sum| sum.set(0.0f32));
     }

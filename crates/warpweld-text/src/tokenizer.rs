@@ -146,6 +146,13 @@ impl Tokenizer {
         }
     }
 
+    /// How `id` is written in a raw prompt: its [bytes](Self::token_bytes), or a control token's name.
+    pub fn token_spelling(&self, id: u32) -> Vec<u8> {
+        self.added
+            .get(&id)
+            .map_or_else(|| self.token_bytes(id), |token| token.content.clone().into())
+    }
+
     /// The text of `ids`, without their control tokens.
     pub fn decode(&self, ids: &[u32]) -> String {
         let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.token_bytes(id)).collect();

@@ -81,6 +81,11 @@ impl ChatTemplate {
         self.render_with(tokenizer, chat, &str::to_owned)
     }
 
+    pub(crate) fn source(&self) -> String {
+        let template = self.environment.get_template(TEMPLATE_NAME);
+        template.map(|template| template.source().into()).unwrap_or_default()
+    }
+
     fn render_with(
         &self,
         tokenizer: &Tokenizer,

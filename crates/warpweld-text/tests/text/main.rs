@@ -2,5 +2,6 @@
 
 mod chat;
 mod fixture;
+mod reply;
 mod streaming;
 mod tokenizer;

@@ -1,5 +1,6 @@
 //! What a device must offer to run a plan.
 
+use crate::sampling::Draw;
 use crate::{Batch, Capacity, Error, Plan, Result, Weights};
 
 /// Hears how many more bytes of weights have been loaded.
@@ -29,6 +30,28 @@ pub trait Program: Send {
     ///
     /// A batch that fails [`Capacity::check`] is an error, and changes nothing.
     fn forward(&mut self, batch: &Batch) -> Result<&[f32]>;
+
+    /// Runs a batch as [`forward`](Self::forward) does, and chooses a token from each row of logits
+    /// as that row's [`Draw::choose`] would.
+    ///
+    /// If every sequence has one token and one row, a device may go on to run the tokens that it
+    /// chose, without the host, for up to `most_steps` steps in all and as far as the sequences'
+    /// pages reach. Returns a token for each draw, step after step.
+    fn sample(
+        &mut self,
+        batch: &Batch,
+        draws: &[Draw],
+        _most_steps: usize,
+    ) -> Result<Vec<Option<u32>>> {
+        Draw::check_count(draws, batch)?;
+        let logits = self.forward(batch)?;
+        let choose = |(row, draw): (usize, &Draw)| {
+            let vocabulary = logits.len() / draws.len();
+            draw.check(vocabulary)?;
+            Ok(draw.choose(&logits[row * vocabulary..][..vocabulary]))
+        };
+        draws.iter().enumerate().map(choose).collect()
+    }
 
     /// Runs a batch as [`forward`](Self::forward) does, and returns when each step ran.
     fn trace(&mut self, _batch: &Batch) -> Result<Vec<Span>> {

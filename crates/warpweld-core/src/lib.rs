@@ -9,6 +9,7 @@ mod error;
 pub mod op;
 pub mod plan;
 pub mod reference;
+pub mod sampling;
 pub mod synthetic;
 mod weight;
 

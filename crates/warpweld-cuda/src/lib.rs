@@ -7,6 +7,7 @@
 //! | [`stage`] | What a stage is handed: its team, its ring of weights, its link to other steps |
 //! | [`embed`], [`norm`], [`product`], [`attention`] | The stages, and each as a kernel of its own |
 //! | [`weld`] | Stages composed into one persistent kernel |
+//! | `sample` | Choosing tokens from logits, and feeding them back |
 //! | `program` | Lowering a plan to those kernels, behind [`Cuda`] |
 
 pub mod attention;
@@ -15,6 +16,7 @@ pub mod norm;
 pub mod product;
 mod program;
 pub mod runtime;
+mod sample;
 pub mod stage;
 pub mod weights;
 pub mod weld;

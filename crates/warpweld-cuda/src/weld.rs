@@ -198,16 +198,18 @@ impl KernelSpec for Unwrite {
 
     fn build(&self, target: Target) -> Kernel {
         Kernel::build(Entry::new("unwrite", target, 512), |args: UnwriteArgs<Traced>| {
-            let first = block_index(Axis::X) * block_threads() + thread_index();
-            for_range(
-                first * 4,
-                args.count,
-                grid_blocks(Axis::X) * (block_threads() * 4),
-                |word| {
-                    (args.words + word).store_n([Val::from(UNWRITTEN); 4]);
-                },
-            );
+            args.run(block_index(Axis::X), grid_blocks(Axis::X));
         })
+    }
+}
+
+impl UnwriteArgs<Traced> {
+    /// Does the share of one of `blocks` blocks.
+    pub fn run(&self, block: Val<u32>, blocks: Val<u32>) {
+        let first = block * block_threads() + thread_index();
+        for_range(first * 4, self.count, blocks * (block_threads() * 4), |word| {
+            (self.words + word).store_n([Val::from(UNWRITTEN); 4]);
+        });
     }
 }
 

@@ -23,8 +23,12 @@ impl Answer {
     /// Takes the request's next event, and returns the text that is now certain.
     ///
     /// A stop string finishes the answer without the engine's knowing, so cancel the request then.
+    /// Later events are ignored.
     pub fn push(&mut self, event: Event, tokenizer: &Tokenizer) -> String {
         let mut text = String::new();
+        if self.finish.is_some() {
+            return text;
+        }
         match event {
             Event::Token { token, .. } => {
                 self.tokens.push(token);

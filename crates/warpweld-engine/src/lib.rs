@@ -13,7 +13,6 @@ mod model;
 mod pages;
 mod perplexity;
 mod pretrained;
-mod sampler;
 mod scorer;
 
 pub use engine::{Engine, Event, Finish, Request, RequestId};
@@ -23,5 +22,5 @@ pub use limits::Limits;
 pub use model::{Architecture, Model};
 pub use perplexity::Perplexity;
 pub use pretrained::Pretrained;
-pub use sampler::{Sampler, Sampling};
 pub use scorer::Scorer;
+pub use warpweld_core::sampling::{Penalties, Sampling};

@@ -1,11 +1,12 @@
 //! A batch as the device sees it.
 //!
-//! One copy brings it over before a pass, and no kernel writes it, so a kernel may read it before it
-//! waits for the launch before it. Launches depend on the batch only through its [`BatchShape`].
+//! One copy brings it over before a pass, and only a pass's last kernel writes it, to set up the next.
+//! Each pass starts with an ordinary launch, so a kernel may read the table before it waits for the
+//! launch before it. Launches depend on the batch only through its [`BatchShape`].
 
 use std::cmp::Reverse;
 
-use warpweld_core::{Batch, Capacity, PAGE_TOKENS, Result};
+use warpweld_core::{Batch, Capacity, PAGE_TOKENS, Result, Sequence};
 use warpweld_ptx::prelude::*;
 
 use crate::runtime::{Buffer, Command, Gpu, Pinned};
@@ -51,6 +52,26 @@ record! {
 impl Table<Traced> {
     pub(super) fn pages_of(&self, sequence: Val<u32>) -> Ptr<Global, u32> {
         self.pages + sequence.mul_wide(self.pages_per_sequence)
+    }
+
+    /// Where `wanted` holds, the position and the page that follow a decoding sequence's token.
+    pub(crate) fn next_place(&self, wanted: Val<bool>, sequence: Val<u32>) -> [Val<u32>; 2] {
+        let position = (self.positions + sequence).load_if(wanted, 0u32) + 1;
+        let page = self.pages_of(sequence) + position / PAGE_TOKENS as u32;
+        [position, page.load_if(wanted, 0u32)]
+    }
+
+    /// Moves a decoding sequence on to `token`, at its [`next_place`](Self::next_place). The runs,
+    /// which decoding does not read, stay as they were.
+    pub(crate) fn feed(
+        &self,
+        sequence: Val<u32>,
+        token: Val<u32>,
+        [position, page]: [Val<u32>; 2],
+    ) {
+        (self.tokens + sequence).store(token);
+        (self.positions + sequence).store(position);
+        (self.token_pages + sequence).store(page);
     }
 }
 
@@ -127,7 +148,8 @@ impl BatchTable {
         let words = unsafe { self.host.wait() }?;
         let (mut token, mut runs) = (0, Vec::with_capacity(shape.runs));
         for (index, sequence) in batch.iter().enumerate() {
-            let used = &sequence.pages[..sequence.end().div_ceil(PAGE_TOKENS)];
+            let used =
+                &sequence.pages[..sequence.pages.len().min(pages_per_sequence(self.capacity))];
             let first_page = pages + index * pages_per_sequence(self.capacity);
             words[first_page..][..used.len()].copy_from_slice(used);
             for (offset, &id) in sequence.tokens.iter().enumerate() {
@@ -157,6 +179,16 @@ impl BatchTable {
             run.write_to(bytemuck::cast_slice_mut(place));
         }
         Ok(shape)
+    }
+
+    /// The most steps that a checked batch can run by feeding each its own token.
+    pub fn most_steps(&self, batch: &Batch) -> usize {
+        let steps = |sequence: &Sequence| {
+            let room = self.capacity.context_tokens.min(sequence.pages.len() * PAGE_TOKENS);
+            let decodes = (sequence.tokens.len(), sequence.logit_rows) == (1, 1);
+            if decodes { room - sequence.position } else { 1 }
+        };
+        batch.iter().map(steps).min().unwrap_or(1)
     }
 
     /// The command that brings a batch of this shape to the device. It must come first in a pass.

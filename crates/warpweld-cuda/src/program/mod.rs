@@ -9,6 +9,7 @@ mod welded;
 
 use std::collections::HashMap;
 
+use warpweld_core::sampling::Draw;
 use warpweld_core::{
     Backend, Batch, Capacity, Error, PAGE_TOKENS, Plan, Program, Progress, Result, Span, Weights,
 };
@@ -20,9 +21,14 @@ use self::stepped::{Sizes, Stepped};
 use self::welded::Welded;
 use crate::attention::{BatchShape, BatchTable};
 use crate::runtime::{Buffer, Command, Gpu, Graph, Pinned};
+use crate::sample::{DrawShape, Sampler};
 
 /// The most shapes of batch whose launches are kept.
 const MOST_PASSES: usize = 256;
+
+/// The memory traffic of one run of steps without the host, for each multiprocessor: 5 to 20 ms on
+/// most cards. That hides the host's turn, and is too short for a reader or a new request to notice.
+const RUN_BYTES: usize = 128 << 20;
 
 /// The GPU back end.
 #[derive(Clone, Debug)]
@@ -85,6 +91,7 @@ impl Backend for Cuda {
         let (stepped, table) =
             (Stepped::new(gpu, sizes)?, BatchTable::new(gpu, capacity, plan.vocabulary)?);
         let (logits, host_logits) = (gpu.allocate(logits)?, gpu.pinned(logits)?);
+        let sampler = Sampler::new(gpu, capacity.logit_rows, plan.vocabulary)?;
         let model = placement.load(gpu, capacity, progress)?;
         let welded =
             if self.welds { Welded::new(gpu, &model, &table, logits.address())? } else { None };
@@ -99,6 +106,9 @@ impl Backend for Cuda {
             table,
             logits,
             host_logits,
+            sampler,
+            weight_bytes: weights.values().map(|weight| weight.bytes().len()).sum(),
+            cache_bytes_per_token: plan.cache_bytes_per_token(),
         }))
     }
 }
@@ -113,13 +123,17 @@ enum Pass {
 struct Lowered {
     gpu: Gpu,
     vocabulary: usize,
-    passes: HashMap<BatchShape, Pass>,
+    /// A pass with draws ends in tokens, and one without in logits on the host.
+    passes: HashMap<(BatchShape, Option<DrawShape>), Pass>,
     model: Model,
     stepped: Stepped,
     welded: Option<Welded>,
     table: BatchTable,
     logits: Buffer<f32>,
     host_logits: Pinned<f32>,
+    sampler: Sampler,
+    weight_bytes: usize,
+    cache_bytes_per_token: usize,
 }
 
 impl Lowered {
@@ -127,39 +141,87 @@ impl Lowered {
         self.welded.as_ref().filter(|_| shape == Welded::BATCH)
     }
 
-    fn commands(&self, shape: BatchShape) -> Result<Vec<Command>> {
-        let launches = match self.welded(shape) {
-            Some(welded) => welded.launches(None)?.into(),
-            None => self
-                .stepped
-                .lower(&self.model, (&self.table, shape), self.logits.address())?
-                .concat(),
-        };
+    /// What must come before a pass, or before a run of passes that sample.
+    fn prologue(&self, shape: BatchShape) -> Result<Vec<Command>> {
         let mut commands = vec![self.table.upload(shape)?];
-        commands.extend(launches.into_iter().map(Command::from));
-        commands
-            .push(self.host_logits.copy_from(&self.logits, shape.logit_rows * self.vocabulary)?);
+        if let Some(welded) = self.welded(shape) {
+            let [unwrite, _] = welded.launches(None)?;
+            commands.push(unwrite.into());
+        }
         Ok(commands)
     }
-}
 
-impl Program for Lowered {
-    fn forward(&mut self, batch: &Batch) -> Result<&[f32]> {
-        let shape = self.table.fill(batch)?;
-        let pass = match self.passes.remove(&shape) {
-            None => Pass::Listed(self.commands(shape)?),
+    fn commands(&self, shape: BatchShape, draws: Option<DrawShape>) -> Result<Vec<Command>> {
+        let (logits, welded) = (self.logits.address(), self.welded(shape));
+        let mut launches = match welded {
+            Some(welded) => {
+                let [_, weld] = welded.launches(None)?;
+                vec![weld]
+            }
+            None => self.stepped.lower(&self.model, (&self.table, shape), logits)?.concat(),
+        };
+        let mut download = None;
+        if let Some(draws) = draws {
+            let (table, unwrite) = (self.table.addresses(shape), welded.map(Welded::outputs));
+            launches.extend(self.sampler.launches(draws, logits, table, unwrite)?);
+        } else {
+            let count = shape.logit_rows * self.vocabulary;
+            download = Some(self.host_logits.copy_from(&self.logits, count)?);
+        }
+        Ok(launches.into_iter().map(Command::from).chain(download).collect())
+    }
+
+    /// Queues `steps` passes over the batch in the host's table.
+    fn queue(&mut self, shape: BatchShape, draws: Option<DrawShape>, steps: usize) -> Result<()> {
+        self.gpu.run(self.prologue(shape)?)?;
+        let pass = match self.passes.remove(&(shape, draws)) {
+            None if steps == 1 => Pass::Listed(self.commands(shape, draws)?),
+            None => Pass::Recorded(self.gpu.record(self.commands(shape, draws)?)?),
             Some(Pass::Listed(commands)) => Pass::Recorded(self.gpu.record(commands)?),
             Some(recorded) => recorded,
         };
         if self.passes.len() == MOST_PASSES {
             self.passes.clear();
         }
-        match self.passes.entry(shape).or_insert(pass) {
-            Pass::Listed(commands) => self.gpu.run(commands.iter().cloned())?,
-            Pass::Recorded(graph) => graph.replay()?,
+        match self.passes.entry((shape, draws)).or_insert(pass) {
+            Pass::Listed(commands) => self.gpu.run(commands.iter().cloned()),
+            Pass::Recorded(graph) => (0..steps).try_for_each(|_| graph.replay()),
         }
+    }
+
+    /// The steps of a decoding batch that fill a run. It is an estimate from sizes, since timing
+    /// would make the same requests meet in different batches, and round differently, each time.
+    fn steps_in_a_run(&self, batch: &Batch) -> usize {
+        let cached_tokens: usize = batch.iter().map(|sequence| sequence.end()).sum();
+        // The arithmetic of eight sequences is reckoned as one more reading of the weights.
+        let step_bytes =
+            self.weight_bytes * (1 + batch.len() / 8) + cached_tokens * self.cache_bytes_per_token;
+        (RUN_BYTES * self.gpu.properties().multiprocessors).div_ceil(step_bytes)
+    }
+}
+
+impl Program for Lowered {
+    fn forward(&mut self, batch: &Batch) -> Result<&[f32]> {
+        let shape = self.table.fill(batch)?;
+        self.queue(shape, None, 1)?;
         // SAFETY: only this method queues copies to the array, and the slice borrows `self`.
         Ok(&unsafe { self.host_logits.wait() }?[..shape.logit_rows * self.vocabulary])
+    }
+
+    fn sample(
+        &mut self,
+        batch: &Batch,
+        draws: &[Draw],
+        most_steps: usize,
+    ) -> Result<Vec<Option<u32>>> {
+        let shape = self.table.fill(batch)?;
+        Draw::check_count(draws, batch)?;
+        let limits =
+            [self.table.most_steps(batch), Sampler::most_steps(draws), self.steps_in_a_run(batch)];
+        let steps = limits.into_iter().fold(most_steps.max(1), usize::min);
+        let draw_shape = self.sampler.start(draws, steps)?;
+        self.queue(shape, Some(draw_shape), steps)?;
+        self.sampler.finish(steps * draws.len())
     }
 
     fn trace(&mut self, batch: &Batch) -> Result<Vec<Span>> {

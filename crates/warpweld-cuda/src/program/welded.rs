@@ -83,16 +83,19 @@ impl Welded {
         Ok(Some(Self { gpu: gpu.clone(), weld, count, table, outputs }))
     }
 
+    /// What must be unwritten before each token.
+    pub fn outputs(&self) -> UnwriteArgs {
+        UnwriteArgs { words: self.outputs.address(), count: self.outputs.len() as u32 }
+    }
+
     /// The launches of one token. Given `clocks`, each block notes when it starts and ends each step.
     pub fn launches(&self, clocks: Option<Address<u64>>) -> Result<[Launch; 2]> {
         let grid = [self.gpu.properties().multiprocessors as u32, 1, 1];
-        let outputs =
-            UnwriteArgs { words: self.outputs.address(), count: self.outputs.len() as u32 };
         let mut weld = self.weld.clone();
         weld.timed = clocks.is_some();
         let (steps, clocks) = (self.table.address().cast(), clocks.unwrap_or_default());
         Ok([
-            self.gpu.compile(&Unwrite)?.launch(grid, &outputs),
+            self.gpu.compile(&Unwrite)?.launch(grid, &self.outputs()),
             self.gpu
                 .compile(&weld)?
                 .launch(grid, &WeldArgs { steps, count: self.count, clocks })

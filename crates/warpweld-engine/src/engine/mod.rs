@@ -10,7 +10,10 @@ use warpweld_ops::Device;
 use self::request::Stream;
 pub use self::request::{Event, Finish, Request, RequestId};
 use crate::pages::PagePool;
-use crate::{Limits, Model, Result};
+use crate::{Error, Limits, Model, Result};
+
+/// The most tokens that one request gets from one step.
+const MOST_TOKENS_A_STEP: usize = 32;
 
 /// A model on a device, and the requests that it is working on.
 ///
@@ -82,11 +85,19 @@ impl Engine {
     /// Runs one batch: a token of each request that is answering, then as much of the others'
     /// prompts as fits. Returns what came of it.
     ///
+    /// While every request is answering and none waits, a GPU may give each several tokens, some
+    /// milliseconds' worth. How many depends on the work and never on the clock.
+    ///
     /// An error ends every request that was running. Those that were waiting stay.
     pub fn step(&mut self) -> Result<&[Event]> {
+        self.step_at_most(MOST_TOKENS_A_STEP)
+    }
+
+    /// A [`step`](Self::step) that gives no request more than `tokens` tokens, or than one.
+    pub fn step_at_most(&mut self, tokens: usize) -> Result<&[Event]> {
         self.events.clear();
         self.admit();
-        let outcome = self.run_batch();
+        let outcome = self.run_batch(if self.waiting.is_empty() { tokens.max(1) } else { 1 });
         self.retire(|stream| stream.finish().is_some() || outcome.is_err());
         outcome.map(|()| &self.events[..])
     }
@@ -95,7 +106,7 @@ impl Engine {
     /// request advances.
     pub fn trace(&mut self) -> Result<Vec<Span>> {
         self.admit();
-        Ok(self.program.trace(&next_batch(&self.running, self.capacity.batch_tokens))?)
+        Ok(self.program.trace(&next_batch(&self.running, self.capacity.batch_tokens, 1))?)
     }
 
     fn admit(&mut self) {
@@ -107,18 +118,29 @@ impl Engine {
         }
     }
 
-    fn run_batch(&mut self) -> Result<()> {
-        let batch = next_batch(&self.running, self.capacity.batch_tokens);
+    fn run_batch(&mut self, most_steps: usize) -> Result<()> {
+        let steps = self.running.iter().map(Stream::most_steps).fold(most_steps, usize::min);
+        let batch = next_batch(&self.running, self.capacity.batch_tokens, steps);
         if batch.is_empty() {
             return Ok(());
         }
-        let shares: Vec<_> = batch.iter().map(|sequence| sequence.tokens.len()).collect();
-        let mut rows = self.program.forward(&batch)?.chunks_exact(self.vocabulary);
-        for (stream, tokens) in self.running.iter_mut().zip(shares) {
-            let id = stream.id;
-            let token = stream.advance(tokens, &mut rows)?;
-            self.events.extend(token.map(|token| Event::Token { id, token }));
-            self.events.extend(stream.finish().map(|reason| Event::Finished { id, reason }));
+        let shares: Vec<_> =
+            batch.iter().map(|sequence| (sequence.tokens.len(), sequence.logit_rows > 0)).collect();
+        let drawing = self.running.iter().zip(&shares).filter(|(_, (_, draws))| *draws);
+        let draws: Vec<_> = drawing.map(|(stream, _)| stream.draw()).collect();
+        let mut chosen = self.program.sample(&batch, &draws, steps)?.into_iter();
+        for _ in 0..chosen.len().checked_div(draws.len()).unwrap_or(1) {
+            for (stream, &(count, draws)) in self.running.iter_mut().zip(&shares) {
+                let (id, token) = (stream.id, if draws { chosen.next() } else { None });
+                // The device knows no end tokens, and may have run past one.
+                if stream.finish().is_none() {
+                    let token = token.map(|token| token.ok_or(Error::NotFinite)).transpose()?;
+                    stream.advance(count, token);
+                    self.events.extend(token.map(|token| Event::Token { id, token }));
+                    self.events
+                        .extend(stream.finish().map(|reason| Event::Finished { id, reason }));
+                }
+            }
         }
         Ok(())
     }
@@ -131,11 +153,11 @@ impl Engine {
 }
 
 /// As many of the streams' pending tokens as fit in `budget`, in order.
-fn next_batch(streams: &[Stream], mut budget: usize) -> Vec<Sequence<'_>> {
+fn next_batch(streams: &[Stream], mut budget: usize, steps: usize) -> Vec<Sequence<'_>> {
     let share = |stream| {
         let tokens = Stream::pending_tokens(stream).min(budget);
         budget -= tokens;
-        (tokens > 0).then(|| stream.sequence(tokens))
+        (tokens > 0).then(|| stream.sequence(tokens, steps))
     };
     streams.iter().map_while(share).collect()
 }

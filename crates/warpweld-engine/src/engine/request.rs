@@ -1,9 +1,10 @@
 //! What the engine is asked, what it answers, and how far a request has come.
 
 use warpweld_core::Sequence;
+use warpweld_core::sampling::Draw;
 
 use crate::pages::PageTable;
-use crate::{Error, Result, Sampler, Sampling};
+use crate::{Error, Result, Sampling};
 
 /// A prompt to continue.
 #[derive(Clone, Debug)]
@@ -14,6 +15,8 @@ pub struct Request {
     pub max_tokens: usize,
     /// How tokens are chosen.
     pub sampling: Sampling,
+    /// Tokens, and what is added to their logits. −∞ rules a token out.
+    pub logit_bias: Vec<(u32, f32)>,
     /// Tokens that end the answer.
     pub end_tokens: Vec<u32>,
 }
@@ -21,7 +24,13 @@ pub struct Request {
 impl Request {
     /// Continues `prompt` until the context is full, with the default sampling.
     pub fn new(prompt: Vec<u32>) -> Self {
-        Self { prompt, max_tokens: usize::MAX, sampling: Sampling::DEFAULT, end_tokens: Vec::new() }
+        Self {
+            prompt,
+            max_tokens: usize::MAX,
+            sampling: Sampling::DEFAULT,
+            logit_bias: Vec::new(),
+            end_tokens: Vec::new(),
+        }
     }
 
     /// The tokens of the prompt and its longest answer in a context of `context_tokens`.
@@ -83,7 +92,10 @@ pub(super) struct Stream {
     tokens: Vec<u32>,
     /// How many of those are in the cache.
     cached_tokens: usize,
-    sampler: Sampler,
+    prompt_tokens: usize,
+    sampling: Sampling,
+    seed: u64,
+    logit_bias: Vec<(u32, f32)>,
     end_tokens: Vec<u32>,
     finish: Option<Finish>,
 }
@@ -99,16 +111,21 @@ impl Stream {
             let reason = format!("the prompt has token {token}, and the model only {vocabulary}");
             return Err(Error::Request(reason));
         }
-        Ok(Self {
+        let stream = Self {
             id,
             most_tokens: request.most_tokens(context_tokens)?,
             pages: PageTable::default(),
+            prompt_tokens: request.prompt.len(),
             tokens: request.prompt,
             cached_tokens: 0,
-            sampler: Sampler::new(request.sampling)?,
+            sampling: request.sampling,
+            seed: request.sampling.seed.unwrap_or_else(rand::random),
+            logit_bias: request.logit_bias,
             end_tokens: request.end_tokens,
             finish: None,
-        })
+        };
+        stream.draw().check(vocabulary).map_err(|error| Error::Request(error.to_string()))?;
+        Ok(stream)
     }
 
     /// The tokens that have yet to run: the rest of the prompt, or the token chosen last.
@@ -120,25 +137,30 @@ impl Stream {
         self.finish
     }
 
-    /// The work of running the next `count` pending tokens.
-    pub fn sequence(&self, count: usize) -> Sequence<'_> {
+    /// The steps that it could run back to back: the rest of its answer, once that has begun.
+    pub fn most_steps(&self) -> usize {
+        let is_answering = self.tokens.len() > self.prompt_tokens;
+        if is_answering { self.most_tokens - self.tokens.len() } else { 1 }
+    }
+
+    /// The work of running the next `count` pending tokens, with pages for `steps` steps.
+    pub fn sequence(&self, count: usize, steps: usize) -> Sequence<'_> {
         Sequence {
             tokens: &self.tokens[self.cached_tokens..][..count],
             position: self.cached_tokens,
-            pages: self.pages.covering(self.cached_tokens + count),
+            pages: self.pages.covering(self.cached_tokens + count + steps - 1),
             logit_rows: self.samples_after(count).into(),
         }
     }
 
-    /// Notes that `count` tokens ran. If they asked for logits, takes the next of `rows` and
-    /// returns the token chosen from it.
-    pub fn advance<'a>(
-        &mut self,
-        count: usize,
-        rows: &mut impl Iterator<Item = &'a [f32]>,
-    ) -> Result<Option<u32>> {
-        let row = self.samples_after(count).then(|| rows.next().unwrap_or_default());
-        let token = row.map(|logits| self.sampler.sample(logits)).transpose()?;
+    /// How its next token is chosen.
+    pub fn draw(&self) -> Draw<'_> {
+        let (logit_bias, history) = (&self.logit_bias, &self.tokens);
+        Draw { settings: self.sampling, seed: self.seed, logit_bias, history }
+    }
+
+    /// Notes that `count` tokens ran, and the token chosen after them if they asked for one.
+    pub fn advance(&mut self, count: usize, token: Option<u32>) {
         self.cached_tokens += count;
         let caught_up = self.pending_tokens() == 0;
         self.tokens.extend(token);
@@ -147,7 +169,6 @@ impl Stream {
         } else if caught_up && self.tokens.len() == self.most_tokens {
             self.finish = Some(Finish::Length);
         }
-        Ok(token)
     }
 
     fn samples_after(&self, count: usize) -> bool {

@@ -2,10 +2,11 @@ use std::collections::{BTreeMap, HashMap};
 
 use proptest::prelude::*;
 use warpweld_core::Batch;
+use warpweld_core::sampling::Draw;
 use warpweld_core::synthetic::Random;
 
 use super::*;
-use crate::{Error, Sampling};
+use crate::Sampling;
 
 const VOCABULARY: usize = 50;
 /// A token that makes [`Hasher`] give NaN.
@@ -36,6 +37,31 @@ impl Program for Hasher {
             self.logits.push(if poisoned { f32::NAN } else { f32::NEG_INFINITY });
         }
         Ok(&self.logits)
+    }
+
+    /// Runs ahead as a GPU does, by as many steps as it can have sequences.
+    fn sample(
+        &mut self,
+        batch: &Batch,
+        draws: &[Draw],
+        most_steps: usize,
+    ) -> warpweld_core::Result<Vec<Option<u32>>> {
+        let mut histories: Vec<_> = draws.iter().map(|draw| draw.history.to_vec()).collect();
+        let mut chosen = Vec::new();
+        for step in 0..most_steps.min(self.capacity.sequences) {
+            let mut batch = batch.to_vec();
+            for (sequence, history) in batch.iter_mut().zip(&histories).filter(|_| step > 0) {
+                sequence.position += step;
+                sequence.tokens = &history[sequence.position..];
+            }
+            let rows = self.forward(&batch)?.chunks(VOCABULARY);
+            for ((draw, history), row) in draws.iter().zip(&mut histories).zip(rows) {
+                let token = Draw { history, ..*draw }.choose(row);
+                history.push(token.unwrap_or(0));
+                chosen.push(token);
+            }
+        }
+        Ok(chosen)
     }
 }
 
@@ -116,6 +142,22 @@ fn answers_end_at_their_length_the_context_or_an_end_token() {
 }
 
 #[test]
+fn requests_without_a_seed_differ() {
+    let answer = || alone(engine(64, 1, 16, 1), Request::new(vec![1]));
+    assert_ne!(answer(), answer());
+}
+
+#[test]
+fn steps_run_ahead_once_answers_have_begun_and_while_none_waits() {
+    let mut engine = engine(64, 4, 16, 1);
+    engine.submit(request(1, 20, 1)).unwrap();
+    assert_eq!([(); 2].map(|()| engine.step().unwrap().len()), [1, 4]);
+    assert_eq!(engine.step_at_most(2).unwrap().len(), 2);
+    engine.submit(request(1, 20, 2)).unwrap();
+    assert_eq!(engine.step().unwrap().len(), 1);
+}
+
+#[test]
 fn a_long_prompt_does_not_stall_an_answer() {
     let (mut engine, mut answers) = (engine(192, 2, 8, 6), BTreeMap::new());
     let short = engine.submit(request(2, 99, 1)).unwrap();
@@ -131,6 +173,9 @@ fn requests_that_cannot_run_are_refused() {
     assert!(error(request(64, 1, 1)).contains("64 tokens, and the context holds 64"));
     assert!(error(request(0, 1, 1)).contains("empty"));
     assert!(error(Request::new(vec![1, 50])).contains("token 50"));
+    assert!(
+        error(Request { logit_bias: vec![(51, 1.0)], ..request(1, 1, 1) }).contains("token 51")
+    );
 }
 
 #[test]

@@ -182,18 +182,19 @@ impl Test {
         let ids = (0..self.streams as u64).map(request).map(|request| engine.submit(request));
         let ids = ids.collect::<Result<Vec<RequestId>, _>>()?;
         if self.depth > 0 {
-            self.round(engine)?;
+            self.advance(engine, 1)?;
         }
         let result = body(engine);
         ids.into_iter().for_each(|id| engine.cancel(id));
         result
     }
 
-    /// Runs the steps up to one in which every stream gets a token.
-    fn round(self, engine: &mut Engine) -> Result<()> {
+    /// Runs steps until those in which every stream is answering have given each `tokens` tokens.
+    fn advance(self, engine: &mut Engine, mut tokens: usize) -> Result<()> {
         let is_token = |event: &&Event| matches!(event, Event::Token { .. });
-        while engine.step()?.iter().filter(is_token).count() < self.streams {
+        while tokens > 0 {
             ensure!(!engine.is_idle(), "a stream ended before its time");
+            tokens -= engine.step_at_most(tokens)?.iter().filter(is_token).count() / self.streams;
         }
         Ok(())
     }
@@ -203,10 +204,10 @@ impl Test {
         engine: &mut Engine,
         prompt: &mut impl FnMut(usize) -> Vec<u32>,
     ) -> Result<Duration> {
-        let rounds = if matches!(self.phase, Phase::Prefill) { 1 } else { self.tokens };
+        let tokens = if matches!(self.phase, Phase::Prefill) { 1 } else { self.tokens };
         self.with_streams(engine, prompt, |engine| {
             let start = Instant::now();
-            (0..rounds).try_for_each(|_| self.round(engine))?;
+            self.advance(engine, tokens)?;
             Ok(start.elapsed())
         })
     }

@@ -4,7 +4,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::json;
-use warpweld::{Chat, Error, Finish, Limits, Model, Pretrained, Request, Sampling, Tokenizer};
+use warpweld::{
+    Chat, Error, Finish, Limits, Model, Penalties, Pretrained, Request, Sampling, Tokenizer,
+};
 
 use super::at_least;
 use crate::console::{self, note};
@@ -47,7 +49,7 @@ pub struct Run {
     device: DeviceArgs,
 }
 
-#[derive(Clone, Copy, clap::Args)]
+#[derive(clap::Args)]
 #[command(next_help_heading = "Sampling")]
 struct SamplingArgs {
     /// The temperature; 0 always takes the likeliest token
@@ -63,15 +65,49 @@ struct SamplingArgs {
     /// Drop tokens less likely than this share of the likeliest; 0 keeps all
     #[arg(long, value_name = "P", default_value_t = Sampling::DEFAULT.min_p)]
     min_p: f32,
+    /// How many of the latest tokens the penalties count; -1 for all
+    #[arg(long, value_name = "N", default_value_t = Penalties::NONE.window_tokens as i64)]
+    #[arg(value_parser = clap::value_parser!(i64).range(-1..))]
+    repeat_last_n: i64,
+    /// Divide the logits of those tokens by this; 1 changes nothing
+    #[arg(long, value_name = "X", default_value_t = Penalties::NONE.repeat)]
+    repeat_penalty: f32,
+    /// Take this off the logits of those tokens
+    #[arg(long, value_name = "X", default_value_t = Penalties::NONE.presence)]
+    presence_penalty: f32,
+    /// Take this off the logits of those tokens, for each time that they appear
+    #[arg(long, value_name = "X", default_value_t = Penalties::NONE.frequency)]
+    frequency_penalty: f32,
+    /// Add to a token's logit, as in 15043+1.5 or 15043-inf. May be repeated
+    #[arg(short, long, value_name = "ID±BIAS", value_parser = logit_bias)]
+    logit_bias: Vec<(u32, f32)>,
     /// Makes the answer repeatable [default: random]
     #[arg(short, long, value_name = "N")]
     seed: Option<u64>,
 }
 
+impl SamplingArgs {
+    fn settings(&self) -> Sampling {
+        let Self { temp: temperature, top_k, top_p, min_p, seed, .. } = *self;
+        let penalties = Penalties {
+            window_tokens: self.repeat_last_n.try_into().unwrap_or(usize::MAX),
+            repeat: self.repeat_penalty,
+            presence: self.presence_penalty,
+            frequency: self.frequency_penalty,
+        };
+        Sampling { temperature, top_k, top_p, min_p, penalties, seed }
+    }
+}
+
+fn logit_bias(text: &str) -> Result<(u32, f32), &'static str> {
+    let parts = text.find(['+', '-']).map(|sign| text.split_at(sign));
+    let parsed = parts.and_then(|(token, bias)| token.parse().ok().zip(bias.parse().ok()));
+    parsed.ok_or("expected a token id and a signed number, as in 15043+1.5")
+}
+
 impl Run {
     pub fn execute(self) -> Result<()> {
-        let SamplingArgs { temp: temperature, top_k, top_p, min_p, seed } = self.sampling;
-        let sampling = Sampling { temperature, top_k, top_p, min_p, seed };
+        let sampling = self.sampling.settings();
         sampling.check()?;
         let text = self.input.prompt()?;
         let files = self.model.open()?;
@@ -79,6 +115,7 @@ impl Run {
         let request = Request {
             max_tokens: self.max_tokens().unwrap_or(usize::MAX),
             sampling,
+            logit_bias: self.sampling.logit_bias.clone(),
             ..Request::new(self.prompt(&files, &tokenizer, &text)?)
         };
         let (prompt_tokens, max_tokens) = (request.prompt.len(), request.max_tokens);

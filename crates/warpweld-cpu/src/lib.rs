@@ -15,6 +15,7 @@ mod lanes;
 mod matrix;
 mod memory;
 mod model;
+mod ops;
 mod pass;
 mod pool;
 mod program;
@@ -23,8 +24,10 @@ mod simd;
 mod tests;
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::thread;
 
+use warpweld_core::op::Executor;
 use warpweld_core::{Backend, Capacity, Plan, Program, Progress, Result, Weights};
 
 use crate::simd::{InstructionSet, Simd, with_simd};
@@ -62,6 +65,11 @@ impl Cpu {
             threads: threads.map_or(1, NonZeroUsize::get),
             precise: options.precise,
         }
+    }
+
+    /// What runs stand-alone ops here. Its threads start with its first op.
+    pub fn executor(self) -> Arc<dyn Executor> {
+        with_simd!(self.instruction_set, simd => Arc::new(ops::CpuExecutor::new(simd, self)))
     }
 }
 

@@ -8,13 +8,19 @@
 //! | [`embed`], [`norm`], [`product`], [`attention`] | The stages, and each as a kernel of its own |
 //! | [`weld`] | Stages composed into one persistent kernel |
 //! | `sample` | Choosing tokens from logits, and feeding them back |
+//! | `formula`, `rotary`, `real` | The arithmetic that those share with the stand-alone ops |
+//! | [`ops`] | The kernels of the stand-alone ops |
 //! | `program` | Lowering a plan to those kernels, behind [`Cuda`] |
 
 pub mod attention;
 pub mod embed;
+mod formula;
 pub mod norm;
+pub mod ops;
 pub mod product;
 mod program;
+mod real;
+mod rotary;
 pub mod runtime;
 mod sample;
 pub mod stage;

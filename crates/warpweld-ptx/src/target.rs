@@ -24,6 +24,8 @@ pub enum Target {
 pub enum Feature {
     /// 16-byte asynchronous copies from global to shared memory.
     AsyncCopy,
+    /// Matrix products of `bf16`s.
+    Bf16Product,
     /// Barriers that live in shared memory.
     Mbarrier,
     /// Bulk copies, barriers that count their bytes, and the proxy fence.
@@ -64,7 +66,7 @@ impl Target {
     /// Whether kernels for this target may use `feature`.
     pub fn has(self, feature: Feature) -> bool {
         match feature {
-            Feature::AsyncCopy | Feature::Mbarrier => self != Self::Sm75,
+            Feature::AsyncCopy | Feature::Bf16Product | Feature::Mbarrier => self != Self::Sm75,
             Feature::BulkCopy | Feature::DependentLaunch => {
                 matches!(self, Self::Sm90a | Self::Sm120)
             }

@@ -19,12 +19,12 @@ mod layer;
 mod merge;
 pub mod prompt;
 mod rope;
-mod softmax;
+pub(crate) mod softmax;
 mod step;
 mod table;
 #[cfg(test)]
 mod tests;
-mod tile;
+pub(crate) mod tile;
 
 pub use layer::{Layer, Shape};
 pub use merge::Splits;

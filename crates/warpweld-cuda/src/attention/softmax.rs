@@ -138,6 +138,17 @@ impl Softmax {
         }
     }
 
+    /// Hides each key that a row does not see. `sees` gets the row's band and the key's number.
+    pub fn mask_unless(&self, scores: &Scores, sees: impl Fn(usize, Val<u32>) -> Val<bool>) {
+        let column = self.column();
+        for band in 0..self.tops.len() {
+            for (score, at) in scores.0.band(band).flatten().zip(0u32..) {
+                let key = column + (at / 2 * CHUNK_VALUES + at % 2);
+                score.update(|score| select(sees(band, key), score, f32::NEG_INFINITY));
+            }
+        }
+    }
+
     /// This lane's share of its row in each band.
     pub fn finish(&self) -> Vec<Row> {
         let row = |(band, (top, total)): (usize, (&Var<f32>, &Var<f32>))| Row {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use cudarc::driver::CudaStream;
 use warpweld_core::Result;
 use warpweld_ptx::Target;
 use warpweld_ptx::sim::Settings;
@@ -26,6 +27,12 @@ impl Gpu {
     /// Every reason why that cannot be done is an [`Error::NoDevice`](warpweld_core::Error::NoDevice).
     pub fn cuda(ordinal: usize, target: Option<Target>) -> Result<Self> {
         let (driver, properties) = Driver::open(ordinal, target)?;
+        Ok(Self::new(driver, properties))
+    }
+
+    /// Like [`cuda`](Self::cuda), with a caller's stream as the queue.
+    pub fn on_stream(stream: Arc<CudaStream>, target: Option<Target>) -> Result<Self> {
+        let (driver, properties) = Driver::on_stream(stream, target)?;
         Ok(Self::new(driver, properties))
     }
 

@@ -26,7 +26,7 @@ pub trait KernelSpec: Clone + Eq + Hash + Send + Sync + 'static {
 /// A kernel that is ready to launch with an argument of type `A`.
 #[derive(Clone)]
 pub struct Compiled<A> {
-    kernel: Loaded,
+    pub(super) kernel: Loaded,
     argument: PhantomData<fn(A)>,
 }
 

@@ -5,6 +5,7 @@
 
 mod command;
 mod device;
+mod direct;
 mod driver;
 mod gpu;
 mod kernels;
@@ -14,7 +15,9 @@ mod simulated;
 mod tests;
 
 pub use command::{Command, Graph, Launch, Transfer};
+pub use cudarc;
 pub use device::Properties;
+pub use direct::Start;
 pub use gpu::Gpu;
 pub use kernels::{Compiled, KernelSpec};
 pub use memory::{Buffer, Pinned};

@@ -12,4 +12,4 @@ mod team;
 pub use handoff::{Handoff, UNWRITTEN};
 pub use operand::{Operand, OperandLayout};
 pub use ring::{Drainer, Filler, Pieces, Ring};
-pub use team::Team;
+pub use team::{Team, sum_lanes};

@@ -47,12 +47,16 @@ impl Team {
     }
 
     /// The sum of `value` over the team, the same to the bit in every thread.
-    pub fn sum(self, scratch: &mut SharedMemory, value: Val<f32>) -> Val<f32> {
-        let sums = scratch.allocate::<f32>(self.warps());
-        let sum =
-            [16u32, 8, 4, 2, 1].into_iter().fold(value, |sum, far| sum + sum.shuffle_xor(far));
+    pub fn sum<T: Arithmetic>(self, scratch: &mut SharedMemory, value: Val<T>) -> Val<T> {
+        let sums = scratch.allocate::<T>(self.warps());
+        let sum = sum_lanes(value, WARP_LANES);
         (sums + self.warp).store_if(self.lane.eq(0), sum);
         self.sync();
         (1..self.warps()).fold(sums.load(), |sum, warp| sum + (sums + warp).load())
     }
+}
+
+/// The sum of `value` over each group of `lanes` neighbours, a power of two. The whole warp must ask.
+pub fn sum_lanes<T: Arithmetic>(value: Val<T>, lanes: u32) -> Val<T> {
+    (0..lanes.ilog2()).rev().fold(value, |sum, bit| sum + sum.shuffle_xor(1u32 << bit))
 }

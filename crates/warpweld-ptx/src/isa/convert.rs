@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::compare::select;
-use super::lanewise::unary;
+use super::lanewise::{binary, unary};
 use crate::builder::target;
 use crate::target::Target;
 use crate::types::{Kind, Value};
@@ -73,6 +73,17 @@ impl Val<f32> {
     /// The nearest integer, saturating; of two, the even one.
     pub fn round_to_i32(self) -> Val<i32> {
         unary("cvt.rni.s32.f32", self, |value| value.round_ties_even() as i32)
+    }
+}
+
+impl Val<u32> {
+    /// Two `bf16`s in one word, each rounded to nearest.
+    pub fn pack_bf16(low: Val<f32>, high: Val<f32>) -> Self {
+        if target() == Target::Sm75 {
+            let [low, high] = [low, high].map(|value| round_to_bf16(value).cast::<u32>());
+            return high << 16 | low;
+        }
+        binary("cvt.rn.bf16x2.f32", high, low, |high, low| bytemuck::cast([low, high].map(bf16::from_f32)))
     }
 }
 

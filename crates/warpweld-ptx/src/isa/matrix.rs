@@ -3,14 +3,14 @@
 //! One `Val<F16x2>` across a warp is an 8×8 **tile** in row-major order: lane `l` holds row `l / 4`,
 //! columns `2 * (l % 4)` and the next.
 
-use half::f16;
+use half::{bf16, f16};
 
 use super::variable::Var;
-use crate::builder::{emit, new_register, require_isa, target};
+use crate::builder::{emit, new_register, require, require_isa, target};
 use crate::instruction::{Register, arguments};
 use crate::pointer::{Memory, Mode, Ptr, Shared};
 use crate::sim::{LANES, Spans, Warp, multiply, vectorised, widen};
-use crate::target::Target;
+use crate::target::{Feature, Target};
 use crate::types::{Class, F16x2};
 use crate::value::Val;
 
@@ -102,6 +102,30 @@ pub fn mma(sums: [Var<f32>; 4], a: [Val<F16x2>; 4], b: [Val<F16x2>; 2]) {
             Ok(())
         });
     }
+}
+
+/// Like [`mma`], where each word holds two `bf16`s. It needs [`Feature::Bf16Product`].
+#[track_caller]
+pub fn mma_bf16(sums: [Var<f32>; 4], a: [Val<u32>; 4], b: [Val<u32>; 2]) {
+    require(Feature::Bf16Product, "mma.bf16");
+    let (sums, a, b) = (sums.map(|sum| sum.register), a.map(Val::register), b.map(Val::register));
+    let opcode = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32";
+    emit(opcode, arguments![&sums[..], &a[..], &b[..], &sums[..]], move |warp| {
+        warp.require_every_lane()?;
+        let rows = |tile| bytemuck::cast::<_, [[bf16; SIDE]; SIDE]>(warp.read::<u32>(tile));
+        let (a, b) = (a.map(rows), b.map(rows));
+        for (index, &register) in sums.iter().enumerate() {
+            let mut sums = warp.read::<f32>(register);
+            for (lane, sum) in sums.iter_mut().enumerate() {
+                for half in 0..2 {
+                    let (row, column) = (a[index / 2 + 2 * half][lane / 4], b[half][lane % 4 * 2 + index % 2]);
+                    *sum += row.iter().zip(column).map(|(a, b)| a.to_f32() * b.to_f32()).sum::<f32>();
+                }
+            }
+            warp.write(register, sums);
+        }
+        Ok(())
+    });
 }
 
 /// `sums += a × bᵀ` for a 16×8 `a` in two tiles and an 8×8 `b`, with `sums` laid out as [`mma`] has it.

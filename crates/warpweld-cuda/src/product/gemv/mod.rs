@@ -8,7 +8,7 @@ use warpweld_ptx::prelude::*;
 
 use super::{Product, ProductArgs};
 use crate::runtime::{KernelSpec, Properties};
-use crate::stage::{Handoff, Ring, Team};
+use crate::stage::{Drainer, Handoff, Ring, Team};
 
 /// The warps that multiply. One more fills the ring.
 const WARPS: u32 = 8;
@@ -64,16 +64,20 @@ impl Gemv {
             ))
         })
     }
-}
 
-impl KernelSpec for Gemv {
-    type Args = ProductArgs;
+    pub(crate) fn entry(&self, target: Target) -> Entry {
+        let GemvStage { product, warps, .. } = &self.stage;
+        Entry::new(product.name("gemv"), target, (warps + 1) * WARP_LANES)
+            .with_min_blocks(if self.overlaps { 2 } else { 1 })
+    }
 
-    fn build(&self, target: Target) -> Kernel {
+    /// Emits the kernel's body: one warp fills the ring, and the team does `work` for this block.
+    pub(crate) fn emit(
+        &self,
+        args: &ProductArgs<Traced>,
+        work: impl FnOnce((Team, SharedMemory, Handoff), Drainer, Val<u32>),
+    ) {
         let stage = &self.stage;
-        let entry = Entry::new(stage.product.name("gemv"), target, (stage.warps + 1) * WARP_LANES)
-            .with_min_blocks(if self.overlaps { 2 } else { 1 });
-        Kernel::build(entry, |args: ProductArgs<Traced>| {
             launch_dependents();
             let mut shared = SharedMemory::new();
             let start = shared.allocate_aligned(self.ring_bytes, 128);
@@ -85,11 +89,20 @@ impl KernelSpec for Gemv {
                 || {
                     let filler = ring
                         .filler(Some(crate::tune("V_FLIGHT", PARCELS_IN_FLIGHT)), Eviction::First);
-                    stage.fill(filler, &args, block);
+                    stage.fill(filler, args, block);
                     filler.finish();
                 },
-                || stage.run((team, shared, Handoff::Launch), ring.drainer(), &args, block),
+                || work((team, shared, Handoff::Launch), ring.drainer(), block),
             );
+    }
+}
+
+impl KernelSpec for Gemv {
+    type Args = ProductArgs;
+
+    fn build(&self, target: Target) -> Kernel {
+        Kernel::build(self.entry(target), |args: ProductArgs<Traced>| {
+            self.emit(&args, |place, ring, block| self.stage.run(place, ring, &args, block));
         })
     }
 }

@@ -159,6 +159,20 @@ impl GemvStage {
         });
     }
 
+    /// Like [`run`](Self::run) for one token, with the caller's own start and end. The team has
+    /// filled `operand`, and `deliver` gets a row and each term's sums for it and for the next.
+    pub(crate) fn run_between(
+        &self,
+        (team, mut scratch, handoff): (Team, SharedMemory, Handoff),
+        (ring, args, block): (Drainer, &ProductArgs<Traced>, Val<u32>),
+        operand: Operand<Shared>,
+        deliver: Deliver,
+    ) {
+        let (sums, deliver) = (scratch.allocate(self.partial_sums()), Some(deliver));
+        team.sync();
+        Work { stage: self, team, handoff, ring, args, sums, deliver }.rounds(operand, block);
+    }
+
     /// The team's half of the stage, for one of [`blocks`](Self::blocks).
     pub fn run(
         &self,
@@ -169,7 +183,7 @@ impl GemvStage {
     ) {
         let layout = OperandLayout::Fragments { rows: self.tokens };
         let sums = scratch.allocate(self.partial_sums());
-        let work = Work { stage: self, team, handoff, ring, args, sums };
+        let work = Work { stage: self, team, handoff, ring, args, sums, deliver: None };
         if self.input == Input::Direct {
             handoff.wait();
             return work.rounds(Operand { layout, start: args.operand }, block);
@@ -195,6 +209,8 @@ impl GemvStage {
     }
 }
 
+type Deliver<'a> = &'a dyn Fn(Val<u32>, Vec<[Val<f32>; 2]>);
+
 /// The stage while it runs.
 struct Work<'a> {
     stage: &'a GemvStage,
@@ -203,6 +219,7 @@ struct Work<'a> {
     ring: Drainer,
     args: &'a ProductArgs<Traced>,
     sums: Ptr<Shared, f32>,
+    deliver: Option<Deliver<'a>>,
 }
 
 /// The two neighbouring outputs that a thread finishes in a round.
@@ -338,6 +355,9 @@ impl Work<'_> {
         let (GemvStage { product, tokens, .. }, &Outputs { token, row, .. }) =
             (self.stage, outputs);
         when(outputs.exist, || {
+            if let Some(deliver) = self.deliver {
+                return deliver(row, (0..product.terms()).map(|i| self.total(outputs, i)).collect());
+            }
             let (totals, width) = (self.total(outputs, 0), product.outputs());
             if product.finish == Finish::SwiGlu {
                 let up = self.total(outputs, 1);

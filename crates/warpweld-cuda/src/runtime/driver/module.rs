@@ -4,6 +4,7 @@ use std::ffi::{CString, c_void};
 use std::ptr;
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use cudarc::driver::sys::{
     self, CUfunction_attribute as Attribute, CUjit_option, CUlaunchAttributeID as Flag,
 };
@@ -67,7 +68,7 @@ impl Module {
             (overlap, Flag::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION),
             (launch.cooperative, Flag::CU_LAUNCH_ATTRIBUTE_COOPERATIVE),
         ];
-        let mut attributes: Vec<_> =
+        let mut attributes: ArrayVec<_, 2> =
             flags.into_iter().filter(|&(set, _)| set).map(|(_, flag)| enable(flag)).collect();
         let config = sys::CUlaunchConfig {
             gridDimX: launch.grid[0],

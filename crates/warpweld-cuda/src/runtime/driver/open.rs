@@ -1,7 +1,9 @@
 //! Finding a GPU, or saying why there is none.
 
+use std::sync::Arc;
+
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use cudarc::driver::{CudaContext, DriverError};
+use cudarc::driver::{CudaContext, CudaStream, DriverError};
 use warpweld_core::{Error, Result};
 use warpweld_ptx::Target;
 
@@ -15,15 +17,20 @@ const GRAPHS_OVERLAP_VERSION: i32 = 12_030;
 
 impl Driver {
     pub fn open(ordinal: usize, wanted: Option<Target>) -> Result<(Self, Properties)> {
-        let failed =
-            |error| Error::NoDevice(format!("cannot open GPU {ordinal}: {}", describe(error)));
-        let version = version()?;
+        let failed = |error| cannot_open(ordinal, error);
+        version()?;
         let count = match CudaContext::device_count() {
             Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => 0,
             count => count.map_err(failed)? as usize,
         };
         check_ordinal(ordinal, count)?;
         let context = CudaContext::new(ordinal).map_err(failed)?;
+        Self::on_stream(context.new_stream().map_err(failed)?, wanted)
+    }
+
+    pub fn on_stream(stream: Arc<CudaStream>, wanted: Option<Target>) -> Result<(Self, Properties)> {
+        let (version, context) = (version()?, stream.context().clone());
+        let failed = |error| cannot_open(context.ordinal(), error);
         let name = context.name().map_err(failed)?;
         let (major, minor) = context.compute_capability().map_err(failed)?;
         let size = |attribute| context.attribute(attribute).map(|n| n as usize).map_err(failed);
@@ -38,10 +45,13 @@ impl Driver {
                 Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR,
             )?,
         };
-        let stream = context.new_stream().map_err(failed)?;
         let graphs_overlap = version >= GRAPHS_OVERLAP_VERSION;
         Ok((Self { staging: Default::default(), stream, graphs_overlap }, properties))
     }
+}
+
+fn cannot_open(ordinal: usize, error: DriverError) -> Error {
+    Error::NoDevice(format!("cannot open GPU {ordinal}: {}", describe(error)))
 }
 
 /// The driver's CUDA version. This must come first: cudarc panics on a missing library or symbol.

@@ -1,0 +1,101 @@
+//! Projections and lookups, on the engine's packed matrices.
+
+use warpweld_core::op::{Lookup, Opaque, Projection, Tensor};
+use warpweld_core::{Result, Weight, Weights};
+
+use super::view::{View, index};
+use super::{Worker, for_each};
+use crate::input::Input;
+use crate::lanes::{self, LANES, Lanes, Norm, slabs};
+use crate::matrix::Matrix;
+use crate::memory::exhausted;
+use crate::pass::PASS_TOKENS;
+use crate::simd::Simd;
+
+/// What products read, kept from call to call.
+#[derive(Default)]
+pub struct Operand {
+    /// Room for a pass of so many slabs.
+    input: Option<(usize, Input)>,
+    gains: Vec<Lanes>,
+}
+
+impl<S: Simd> Worker<S> {
+    pub fn pack(&mut self, weights: &[Weight]) -> Result<Vec<Opaque>> {
+        let name = |number: usize| number.to_string();
+        let named: Weights = (0..).map(name).zip(weights.iter().cloned()).collect();
+        let names = named.keys().map(String::as_str).collect();
+        let packed = Matrix::pack_all((self.simd, &mut self.pool), &names, &named, self.precise, &|_| ());
+        let packed = packed.ok_or_else(|| exhausted(weights.iter().map(Matrix::packed_bytes).sum::<usize>() as u64))?;
+        Ok((0..weights.len()).map(|number| Box::new(packed[&*name(number)].clone()) as Opaque).collect())
+    }
+
+    pub fn projection(&mut self, op: &Projection, output: &Tensor) -> Result<()> {
+        let (simd, rows, [outputs, columns]) = (self.simd, op.input.shape().rows(), [op.matrix.rows(), op.matrix.columns()]);
+        let (matrix, up) = (op.matrix.packed::<Matrix>(), op.up.as_ref().map(|up| up.packed::<Matrix>()));
+        let Operand { input, gains } = &mut self.operand;
+        let input = match input.take_if(|(room, _)| *room >= matrix.slabs) {
+            Some(roomy) => input.insert(roomy),
+            None => {
+                let fresh = Input::new(matrix.slabs, PASS_TOKENS);
+                input.insert((matrix.slabs, fresh.ok_or_else(|| exhausted((columns * PASS_TOKENS * 6) as u64))?))
+            }
+        };
+        let (_, input) = input;
+        let norm = op.norm.as_ref().map(|(weight, eps)| {
+            gains.clear();
+            gains.resize(matrix.slabs, [0.0; LANES]);
+            View::new(weight).row(0).load(&mut gains.as_flattened_mut()[..columns]);
+            Norm { weight: std::mem::take(gains), width: columns, eps: *eps }
+        });
+        for first in (0..rows).step_by(PASS_TOKENS) {
+            let tokens = PASS_TOKENS.min(rows - first);
+            let [source] = self.table.take([matrix.slabs * tokens]);
+            for (at, values) in source.iter_mut().enumerate() {
+                let (column, token) = (at / tokens * LANES, first + at % tokens);
+                values.fill(0.0);
+                View::new(&op.input).at([token, column]).load(&mut values[..LANES.min(columns - column)]);
+            }
+            let forms = [matrix, up.unwrap_or(matrix)].map(Matrix::form);
+            input.set((simd, &mut self.pool), source, tokens, norm.as_ref(), &forms);
+            let input = &*input;
+            self.pool.for_each(matrix.strips, |scratch, strip| {
+                let [sums, ups] = scratch.take([tokens; 2]);
+                let multiply = |matrix: &Matrix, sums: &mut [Lanes]| {
+                    sums.fill([0.0; LANES]);
+                    matrix.multiply(strip, input, sums);
+                };
+                multiply(matrix, sums);
+                if let Some(up) = up {
+                    multiply(up, ups);
+                    lanes::swiglu(simd, sums, ups);
+                }
+                for (token, sums) in (first..).zip(sums) {
+                    let sums = &sums[..LANES.min(outputs - strip * LANES)];
+                    // SAFETY: the strip's columns of the output are this task's.
+                    unsafe { View::new(output).at([token, strip * LANES]).store(sums) };
+                }
+            });
+        }
+        if let Some(norm) = norm {
+            *gains = norm.weight;
+        }
+        Ok(())
+    }
+
+    pub fn lookup(&mut self, op: &Lookup, output: &Tensor) {
+        let (matrix, columns) = (op.table.packed::<Matrix>(), op.table.columns());
+        for_each!(self, output.shape().rows(), columns * LANES, |_, token| {
+            let id = index(&op.ids, token);
+            for slab in 0..slabs(columns) {
+                let mut values = [[0.0; LANES]];
+                if (id as usize) < op.table.rows() {
+                    matrix.look_up(slab, &[id], &mut values);
+                }
+                let values = &values[0][..LANES.min(columns - slab * LANES)];
+                // SAFETY: the token's row is this task's.
+                unsafe { View::new(output).at([token, slab * LANES]).store(values) };
+            }
+        });
+    }
+}

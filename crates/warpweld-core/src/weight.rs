@@ -7,7 +7,8 @@ use bytes::Bytes;
 use half::{bf16, f16};
 
 use crate::block::{self, BlockFormat};
-use crate::{Result, ensure};
+use crate::op::{DType, Element};
+use crate::{Error, Result, ensure};
 
 /// A model's weights by name.
 pub type Weights = BTreeMap<String, Weight>;
@@ -175,6 +176,26 @@ impl Weight {
     pub fn vector(values: &[f32]) -> Self {
         let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
         Self { ty: WeightType::F32, rows: 1, columns: values.len(), bytes }
+    }
+
+    /// A dense matrix of `rows` rows of f32, f16 or bf16 values.
+    pub fn dense<T: Element>(values: &[T], rows: usize, columns: usize) -> Result<Self> {
+        let ty = match T::DTYPE {
+            DType::F32 => WeightType::F32,
+            DType::F16 => WeightType::F16,
+            DType::BF16 => WeightType::BF16,
+            other => return Err(Error::invalid("weight", format!("it cannot be {other}"))),
+        };
+        Self::new(ty, rows, columns, Bytes::copy_from_slice(bytemuck::cast_slice(values)))
+    }
+
+    /// A dense matrix with its rows as columns: `[N, K]` from weights that were stored as `[K, N]`.
+    pub fn transposed(&self) -> Result<Self> {
+        let Self { ty, rows, columns, .. } = *self;
+        ensure!(ty.block_values() == 1, "weight", "{ty} blocks cannot be transposed");
+        let size = ty.block_bytes();
+        let value = |at: usize| &self.bytes[(at % rows * columns + at / rows) * size..][..size];
+        Self::new(ty, columns, rows, (0..rows * columns).flat_map(value).copied().collect())
     }
 
     /// The type of the values.

@@ -59,7 +59,8 @@ impl<'a, F: Real> FormulaStage<'a, F> {
     }
 
     fn evaluate(&self, roots: &[u8], input: impl Fn(usize) -> Val<F>) -> Vec<Val<F>> {
-        let (needed, mut steps) = (self.formula.needed_by(roots.iter().copied()), self.known.clone());
+        let (needed, mut steps) =
+            (self.formula.needed_by(roots.iter().copied()), self.known.clone());
         for (index, &node) in self.formula.nodes().iter().enumerate() {
             if needed >> index & 1 != 0 && steps[index].is_none() {
                 steps[index] = match node {

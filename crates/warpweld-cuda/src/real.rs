@@ -102,7 +102,10 @@ impl Real for f64 {
         // x = n · ln 2 + rest. 2ⁿ is applied in two halves, since it may itself be out of range.
         let n = (x * LOG2_E).round();
         let rest = n.fma(-LN_2_REST, n.fma(-LN_2, x));
-        let (n, power) = (n.cast::<i32>(), |n: Val<i32>| ((n + 1023).cast::<u64>() << 52).bitcast::<f64>());
-        polynomial(rest, (0..=13).rev().map(inverse_factorial)) * power(n >> 1) * power(n - (n >> 1))
+        let (n, power) =
+            (n.cast::<i32>(), |n: Val<i32>| ((n + 1023).cast::<u64>() << 52).bitcast::<f64>());
+        polynomial(rest, (0..=13).rev().map(inverse_factorial))
+            * power(n >> 1)
+            * power(n - (n >> 1))
     }
 }

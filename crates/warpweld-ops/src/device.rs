@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use warpweld_cpu::Cpu;
 use warpweld_cuda::Cuda;
+use warpweld_cuda::ops::GpuExecutor;
 
+use crate::session::Session;
 use crate::{Backend, Capacity, Error, Plan, Program, Progress, Result, Target, Weights};
 
 /// Which device to open. It parses from `auto`, `cpu`, `cuda`, `cuda:N` or `sim`.
@@ -46,7 +48,8 @@ impl FromStr for DeviceKind {
 pub struct DeviceOptions {
     /// The CPU's threads. Without it, one for each core that the process may use.
     pub threads: Option<NonZeroUsize>,
-    /// Keeps activations in floating point, to track the reference at a cost in speed.
+    /// Tracks the reference at a cost in speed: products keep their activations in floating point,
+    /// and stand-alone norms and rope compute in f64.
     pub precise: bool,
     /// The GPU generation to write kernels for. Without it, the best that the GPU runs.
     pub gpu_target: Option<Target>,
@@ -57,7 +60,9 @@ pub struct DeviceOptions {
 pub struct Device {
     backend: Arc<dyn Backend>,
     kind: DeviceKind,
+    precise: bool,
     passed_over: Option<String>,
+    pub(crate) session: Session,
 }
 
 impl Device {
@@ -69,19 +74,45 @@ impl Device {
     /// Opens a device. Only [`DeviceKind::Auto`] ever settles for another than the one named.
     pub fn open(kind: DeviceKind, options: DeviceOptions) -> Result<Self> {
         let DeviceOptions { threads, precise, gpu_target } = options;
-        let backend: Arc<dyn Backend> = match kind {
+        let cuda = match kind {
             DeviceKind::Auto => {
-                return Self::open(DeviceKind::Cuda(0), options).or_else(|reason| {
+                let gpu = match precise {
+                    true => Err(plans_need_cpu()),
+                    false => Self::open(DeviceKind::Cuda(0), options),
+                };
+                return gpu.or_else(|reason| {
                     let cpu = Self::open(DeviceKind::Cpu, options)?;
                     Ok(Self { passed_over: Some(reason.to_string()), ..cpu })
                 });
             }
-            DeviceKind::Cpu => Arc::new(Cpu::new(warpweld_cpu::Options { threads, precise })),
-            _ if precise => return Err(Error::Unsupported("precise mode needs the CPU".into())),
-            DeviceKind::Cuda(ordinal) => Arc::new(Cuda::open(ordinal, gpu_target)?),
-            DeviceKind::Sim => Arc::new(Cuda::simulated(gpu_target)),
+            DeviceKind::Cpu => {
+                let cpu = Cpu::new(warpweld_cpu::Options { threads, precise });
+                return Ok(Self::new(
+                    kind,
+                    precise,
+                    Arc::new(cpu),
+                    Session::new(cpu.executor(), None),
+                ));
+            }
+            DeviceKind::Cuda(ordinal) => Cuda::open(ordinal, gpu_target)?,
+            DeviceKind::Sim => Cuda::simulated(gpu_target),
         };
-        Ok(Self { backend, kind, passed_over: None })
+        Ok(Self::on_gpu(kind, precise, cuda))
+    }
+
+    pub(crate) fn on_gpu(kind: DeviceKind, precise: bool, cuda: Cuda) -> Self {
+        let executor = Arc::new(GpuExecutor::new(cuda.gpu().clone(), precise));
+        let session = Session::new(executor, Some(cuda.gpu().clone()));
+        Self::new(kind, precise, Arc::new(cuda), session)
+    }
+
+    fn new(kind: DeviceKind, precise: bool, backend: Arc<dyn Backend>, session: Session) -> Self {
+        Self { backend, kind, precise, passed_over: None, session }
+    }
+
+    /// Whether it was opened in precise mode.
+    pub fn is_precise(&self) -> bool {
+        self.precise
     }
 
     /// What was opened. It is never [`DeviceKind::Auto`].
@@ -112,9 +143,16 @@ impl Device {
         capacity: Capacity,
         progress: Progress,
     ) -> Result<Box<dyn Program>> {
+        if self.precise && self.kind != DeviceKind::Cpu {
+            return Err(plans_need_cpu());
+        }
         plan.check(weights)?;
         self.backend.compile(plan, weights, capacity, progress)
     }
+}
+
+fn plans_need_cpu() -> Error {
+    Error::Unsupported("a model's precise mode needs the CPU".into())
 }
 
 /// The device, in words for its user.

@@ -72,7 +72,9 @@ pub mod prelude {
         wait_copies,
     };
     pub use crate::isa::launch::{launch_dependents, wait_for_previous_launch};
-    pub use crate::isa::matrix::{load_matrices, load_matrices_transposed, mma, mma_bf16, transpose_matrix};
+    pub use crate::isa::matrix::{
+        load_matrices, load_matrices_transposed, mma, mma_bf16, transpose_matrix,
+    };
     pub use crate::isa::mbarrier::{Mbarrier, fence_mbarrier_init};
     pub use crate::isa::operators::{Arithmetic, Bitwise, Integer, Number};
     pub use crate::isa::special::{

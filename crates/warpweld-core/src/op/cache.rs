@@ -10,8 +10,6 @@ use crate::{Result, ensure};
 const HEAD_SIZES: [usize; 4] = [64, 96, 128, 256];
 
 /// The positions of a call's tokens. Those on the device are u32, and are read when the op runs.
-///
-/// A `u32` converts to [`Host`](Self::Host), and a `&Tensor` to [`Device`](Self::Device).
 #[derive(Clone, Debug)]
 pub enum Positions {
     /// Token `t` is at `p + t`.
@@ -27,19 +25,11 @@ pub enum Positions {
     },
 }
 
-impl From<u32> for Positions {
-    fn from(first: u32) -> Self {
-        Self::Host(first)
-    }
-}
-
-impl From<&Tensor> for Positions {
-    fn from(positions: &Tensor) -> Self {
-        Self::Device(positions.clone())
-    }
-}
-
 /// The positions of a call's tokens, and the pages that hold them.
+///
+/// A `u32` converts to [`Positions::Host`] and a `&Tensor` to [`Positions::Device`], both in a dense
+/// cache. A token whose place on the device is outside the cache is not written to it.
+#[derive(Clone, Debug)]
 pub struct Places {
     /// The positions.
     pub positions: Positions,
@@ -47,9 +37,32 @@ pub struct Places {
     pub pages: Option<Tensor>,
 }
 
+impl From<Positions> for Places {
+    fn from(positions: Positions) -> Self {
+        Self { positions, pages: None }
+    }
+}
+
+impl From<u32> for Places {
+    fn from(first: u32) -> Self {
+        Positions::Host(first).into()
+    }
+}
+
+impl From<&Tensor> for Places {
+    fn from(positions: &Tensor) -> Self {
+        Positions::Device(positions.clone()).into()
+    }
+}
+
 impl Places {
     /// The position of a token that is in no sequence, or past the last that a u32 holds.
     pub const NOWHERE: u32 = u32::MAX;
+
+    /// These positions in a paged cache, whose table is `pages`.
+    pub fn paged(positions: impl Into<Self>, pages: &Tensor) -> Self {
+        Self { pages: Some(pages.clone()), ..positions.into() }
+    }
 
     /// The sequence and the position of a token of `batch`. `read` gives an element of a tensor.
     pub fn locate(

@@ -1,6 +1,7 @@
 //! What a device must offer to run stand-alone ops.
 
 use std::any::Any;
+use std::sync::Arc;
 
 use super::Call;
 use crate::{Result, Weight};
@@ -51,7 +52,7 @@ pub trait Executor: Any + Send + Sync {
     ///
     /// # Safety
     /// The calls were checked for this executor, and outlive the result.
-    unsafe fn record(&self, calls: &[Call]) -> Result<Option<Replay>>;
+    unsafe fn record(&self, calls: &[Arc<Call>]) -> Result<Option<Replay>>;
 
     /// Waits for queued work, and reports its faults.
     fn synchronize(&self) -> Result<()>;

@@ -277,11 +277,11 @@ impl<'a> Expr<'a> {
         self * (self.square().mean() + eps).rsqrt()
     }
 
-    /// `(x − μ) / √(v + eps)`, for the row's mean μ and variance v.
-    pub fn standardised(self, eps: f64) -> Self {
+    /// `x − mean(x)`, good to its last bits even where the mean is far larger.
+    pub fn centred(self) -> Self {
         // The mean of values far from zero is coarsely rounded. A second one takes out what is left.
         let roughly = self - self.mean();
-        (roughly - roughly.mean()).rms_normed(eps)
+        roughly - roughly.mean()
     }
 }
 

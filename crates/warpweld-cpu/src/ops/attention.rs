@@ -28,16 +28,22 @@ impl<S: Simd> Worker<S> {
             let (sequence, position) = op.places.locate(index, 0, token);
             let end = position.wrapping_add(1);
             let visible = end.saturating_sub(op.window)..end.min(capacity as u32);
-            let mut slots = visible.filter_map(|seen| op.places.slot(index, cache, (sequence, seen))).peekable();
+            let mut slots = visible
+                .filter_map(|seen| op.places.slot(index, cache, (sequence, seen)))
+                .peekable();
             while slots.peek().is_some() {
                 let mut count = 0;
                 for (page, slot) in slots.by_ref().take(LANES) {
                     for (cache, tile) in op.caches.iter().zip([&mut *keys, &mut *values]) {
-                        View::new(cache).at([page, kv_head, slot, 0]).load(&mut tile[count * dim..][..dim]);
+                        View::new(cache)
+                            .at([page, kv_head, slot, 0])
+                            .load(&mut tile[count * dim..][..dim]);
                     }
                     count += 1;
                 }
-                for (member, (query, sums)) in queries.chunks(dim).zip(sums.chunks_mut(dim)).enumerate() {
+                for (member, (query, sums)) in
+                    queries.chunks(dim).zip(sums.chunks_mut(dim)).enumerate()
+                {
                     let mut scores = [f32::NEG_INFINITY; LANES];
                     for (score, key) in scores[..count].iter_mut().zip(keys.chunks(dim)) {
                         *score = op.scale * dot(query, key);
@@ -46,7 +52,8 @@ impl<S: Simd> Worker<S> {
                     let decay = exp::<S>(tops[member] - top);
                     scores.iter_mut().for_each(|score| *score = exp::<S>(*score - top));
                     sums.iter_mut().for_each(|sum| *sum *= decay);
-                    (tops[member], totals[member]) = (top, totals[member] * decay + scores.iter().sum::<f32>());
+                    (tops[member], totals[member]) =
+                        (top, totals[member] * decay + scores.iter().sum::<f32>());
                     for (&weight, value) in scores[..count].iter().zip(values.chunks(dim)) {
                         add_scaled::<S>(sums, weight, value);
                     }

@@ -2,7 +2,8 @@
 
 use warpweld_core::op::Tensor;
 use warpweld_core::op::mhc::{
-    Coefficients, Convention, Goal, MOST_STREAMS, Mixing, Partials, SINKHORN_ROUNDS, Sinkhorn, Sums, width,
+    Coefficients, Convention, Goal, MOST_STREAMS, Mixing, Partials, SINKHORN_ROUNDS, Sinkhorn,
+    Sums, width,
 };
 
 use super::real::{Real, add_scaled, dot, take};
@@ -14,7 +15,8 @@ use crate::simd::Simd;
 impl<S: Simd> Worker<S> {
     pub fn partials(&mut self, op: &Partials, outputs: &[Tensor]) {
         let [tokens, depth, columns] = op.sizes();
-        let (weights, length) = (transpose(op, &mut self.pool, &mut self.table), depth.div_ceil(op.splits));
+        let (weights, length) =
+            (transpose(op, &mut self.pool, &mut self.table), depth.div_ceil(op.splits));
         for_each!(self, op.splits * tokens, length * columns, |scratch, number| {
             let (split, token) = (number / tokens, number % tokens);
             let (start, end) = (depth.min(split * length), depth.min((split + 1) * length));
@@ -37,7 +39,8 @@ impl<S: Simd> Worker<S> {
         };
         let [first, last] = [&outputs[0], &outputs[outputs.len() - 1]].map(View::new);
         for_each!(self, tokens, (held + 1) * columns, |scratch, token| {
-            let [x, read, sums, y] = take::<f32, 4>(scratch, [held, held / n, columns + 1, columns + 1]);
+            let [x, read, sums, y] =
+                take::<f32, 4>(scratch, [held, held / n, columns + 1, columns + 1]);
             match &op.sums {
                 Sums::Fresh(source) => {
                     View::new(&source.input).row(token).load(x);
@@ -57,7 +60,8 @@ impl<S: Simd> Worker<S> {
             for (column, (y, dot)) in y.iter_mut().zip(sums).enumerate() {
                 let section = (column / n).min(2);
                 let z = if rms == 0.0 { *y } else { op.alphas[section] * *dot / rms + *y };
-                *y = [z.sigmoid::<S>() + op.convention.epsilon() as f32, 2.0 * z.sigmoid::<S>(), z][section];
+                *y = [z.sigmoid::<S>() + op.convention.epsilon() as f32, 2.0 * z.sigmoid::<S>(), z]
+                    [section];
             }
             if op.goal == Goal::Read {
                 balance(&mut y[2 * n..], n, op.convention);
@@ -69,7 +73,9 @@ impl<S: Simd> Worker<S> {
                 }
                 match op.goal {
                     Goal::Logits => last.at([token]).store(&[rms]),
-                    Goal::Read | Goal::Head => weigh::<S>(x, y[..n].iter().copied(), read, last.row(token)),
+                    Goal::Read | Goal::Head => {
+                        weigh::<S>(x, y[..n].iter().copied(), read, last.row(token))
+                    }
                 }
             }
         });
@@ -92,7 +98,10 @@ impl<S: Simd> Worker<S> {
             let [x, mixed, y] = take::<f32, 3>(scratch, [(n + 1) * columns, columns, width(n)]);
             View::new(&op.coefficients).row(token).load(y);
             let streams = (0..n).map(|stream| View::new(&op.streams).at([token, stream, 0]));
-            for (line, values) in streams.chain(op.sublayer.iter().map(|f| View::new(f).row(token))).zip(x.chunks_mut(columns)) {
+            for (line, values) in streams
+                .chain(op.sublayer.iter().map(|f| View::new(f).row(token)))
+                .zip(x.chunks_mut(columns))
+            {
                 line.load(values);
             }
             // SAFETY: the token's rows of the output are this task's.
@@ -101,8 +110,14 @@ impl<S: Simd> Worker<S> {
                     weigh::<S>(x, y[..n].iter().copied(), mixed, View::new(output).row(token));
                 }
                 for to in (0..n).filter(|_| op.sublayer.is_some()) {
-                    let columns = (0..n).map(|from| op.convention.column(n, [to, from])).chain([n + to]);
-                    weigh::<S>(x, columns.map(|column| y[column]), mixed, View::new(output).at([token, to, 0]));
+                    let columns =
+                        (0..n).map(|from| op.convention.column(n, [to, from])).chain([n + to]);
+                    weigh::<S>(
+                        x,
+                        columns.map(|column| y[column]),
+                        mixed,
+                        View::new(output).at([token, to, 0]),
+                    );
                 }
             }
         });
@@ -113,7 +128,9 @@ impl<S: Simd> Worker<S> {
 fn transpose<'a>(op: &Partials, pool: &mut Pool, table: &'a mut Scratch) -> &'a [f32] {
     let [_, depth, columns] = op.sizes();
     let [weights] = take(table, [columns * depth]);
-    pool.for_chunks(weights, depth, |_, column, weights| View::new(&op.weight).swap(2, 3).row(column).load(weights));
+    pool.for_chunks(weights, depth, |_, column, weights| {
+        View::new(&op.weight).swap(2, 3).row(column).load(weights)
+    });
     weights
 }
 
@@ -130,7 +147,12 @@ fn multiply<'a>(x: &'a [f32], weights: impl Iterator<Item = &'a [f32]>, sums: &m
 /// # Safety
 /// As for [`Line::store`].
 #[inline(always)]
-unsafe fn weigh<S: Simd>(streams: &[f32], weights: impl Iterator<Item = f32>, sums: &mut [f32], to: Line) {
+unsafe fn weigh<S: Simd>(
+    streams: &[f32],
+    weights: impl Iterator<Item = f32>,
+    sums: &mut [f32],
+    to: Line,
+) {
     sums.fill(0.0);
     for (stream, weight) in streams.chunks(sums.len()).zip(weights) {
         add_scaled::<S>(sums, weight, stream);
@@ -146,11 +168,17 @@ fn balance(logits: &mut [f32], n: usize, convention: Convention) {
     for (row, logits) in m.iter_mut().zip(logits.chunks(n)) {
         let top = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
         let log_sum = logits.iter().map(|&logit| (f64::from(logit) - top).exp()).sum::<f64>().ln();
-        row.iter_mut().zip(logits).for_each(|(log, &logit)| *log = f64::from(logit) - top - log_sum);
+        row.iter_mut()
+            .zip(logits)
+            .for_each(|(log, &logit)| *log = f64::from(logit) - top - log_sum);
     }
     for column in 0..n {
         // Without ε a column may be scaled as it suits, which keeps it from underflowing.
-        let top = if epsilon == 0.0 { m.iter().map(|row| row[column]).fold(f64::MIN, f64::max) } else { 0.0 };
+        let top = if epsilon == 0.0 {
+            m.iter().map(|row| row[column]).fold(f64::MIN, f64::max)
+        } else {
+            0.0
+        };
         m.iter_mut().for_each(|row| row[column] = (row[column] - top).exp() + epsilon);
     }
     for round in 0..SINKHORN_ROUNDS {

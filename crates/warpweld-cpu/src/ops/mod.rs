@@ -13,7 +13,7 @@ mod rows;
 mod view;
 
 use std::ptr::{self, NonNull};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use warpweld_core::op::{Call, Executor, Memory, Op, Opaque, Replay};
 use warpweld_core::{Error, Result, Weight};
@@ -52,7 +52,8 @@ impl<S: Simd> CpuExecutor<S> {
     }
 
     fn work<R>(&self, job: impl FnOnce(&mut Worker<S>) -> Result<R>) -> Result<R> {
-        let (&Self { simd, cpu: Cpu { threads, precise, .. }, .. }, mut worker) = (self, self.lock());
+        let (&Self { simd, cpu: Cpu { threads, precise, .. }, .. }, mut worker) =
+            (self, self.lock());
         match &mut *worker {
             Some(worker) => job(worker),
             None => {
@@ -67,7 +68,11 @@ impl<S: Simd> Executor for CpuExecutor<S> {
     fn allocate(&self, bytes: usize, _: bool) -> Result<Memory> {
         let words = bytemuck::try_zeroed_slice_box(bytes.div_ceil(size_of::<u128>()));
         let block = Block(Box::leak(words.map_err(|()| exhausted(bytes as u64))?).into());
-        Ok(Memory { address: block.0.expose_provenance().get() as u64, bytes, owner: Box::new(block) })
+        Ok(Memory {
+            address: block.0.expose_provenance().get() as u64,
+            bytes,
+            owner: Box::new(block),
+        })
     }
 
     unsafe fn write(&self, address: u64, source: &[u8]) -> Result<()> {
@@ -108,7 +113,7 @@ impl<S: Simd> Executor for CpuExecutor<S> {
         })
     }
 
-    unsafe fn record(&self, _: &[Call]) -> Result<Option<Replay>> {
+    unsafe fn record(&self, _: &[Arc<Call>]) -> Result<Option<Replay>> {
         Ok(None)
     }
 

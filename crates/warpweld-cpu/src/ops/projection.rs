@@ -25,20 +25,30 @@ impl<S: Simd> Worker<S> {
         let name = |number: usize| number.to_string();
         let named: Weights = (0..).map(name).zip(weights.iter().cloned()).collect();
         let names = named.keys().map(String::as_str).collect();
-        let packed = Matrix::pack_all((self.simd, &mut self.pool), &names, &named, self.precise, &|_| ());
-        let packed = packed.ok_or_else(|| exhausted(weights.iter().map(Matrix::packed_bytes).sum::<usize>() as u64))?;
-        Ok((0..weights.len()).map(|number| Box::new(packed[&*name(number)].clone()) as Opaque).collect())
+        let packed =
+            Matrix::pack_all((self.simd, &mut self.pool), &names, &named, self.precise, &|_| ());
+        let packed = packed.ok_or_else(|| {
+            exhausted(weights.iter().map(Matrix::packed_bytes).sum::<usize>() as u64)
+        })?;
+        Ok((0..weights.len())
+            .map(|number| Box::new(packed[&*name(number)].clone()) as Opaque)
+            .collect())
     }
 
     pub fn projection(&mut self, op: &Projection, output: &Tensor) -> Result<()> {
-        let (simd, rows, [outputs, columns]) = (self.simd, op.input.shape().rows(), [op.matrix.rows(), op.matrix.columns()]);
-        let (matrix, up) = (op.matrix.packed::<Matrix>(), op.up.as_ref().map(|up| up.packed::<Matrix>()));
+        let (simd, rows, [outputs, columns]) =
+            (self.simd, op.input.shape().rows(), [op.matrix.rows(), op.matrix.columns()]);
+        let (matrix, up) =
+            (op.matrix.packed::<Matrix>(), op.up.as_ref().map(|up| up.packed::<Matrix>()));
         let Operand { input, gains } = &mut self.operand;
         let input = match input.take_if(|(room, _)| *room >= matrix.slabs) {
             Some(roomy) => input.insert(roomy),
             None => {
                 let fresh = Input::new(matrix.slabs, PASS_TOKENS);
-                input.insert((matrix.slabs, fresh.ok_or_else(|| exhausted((columns * PASS_TOKENS * 6) as u64))?))
+                input.insert((
+                    matrix.slabs,
+                    fresh.ok_or_else(|| exhausted((columns * PASS_TOKENS * 6) as u64))?,
+                ))
             }
         };
         let (_, input) = input;
@@ -54,7 +64,9 @@ impl<S: Simd> Worker<S> {
             for (at, values) in source.iter_mut().enumerate() {
                 let (column, token) = (at / tokens * LANES, first + at % tokens);
                 values.fill(0.0);
-                View::new(&op.input).at([token, column]).load(&mut values[..LANES.min(columns - column)]);
+                View::new(&op.input)
+                    .at([token, column])
+                    .load(&mut values[..LANES.min(columns - column)]);
             }
             let forms = [matrix, up.unwrap_or(matrix)].map(Matrix::form);
             input.set((simd, &mut self.pool), source, tokens, norm.as_ref(), &forms);

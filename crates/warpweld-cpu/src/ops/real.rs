@@ -9,7 +9,18 @@ use crate::pool::Scratch;
 use crate::simd::Simd;
 
 /// `f32` or `f64`.
-pub trait Real: Pod + Send + Sync + PartialOrd + Into<f64> + Neg<Output = Self> + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self> {
+pub trait Real:
+    Pod
+    + Send
+    + Sync
+    + PartialOrd
+    + Into<f64>
+    + Neg<Output = Self>
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+{
     fn of(value: f64) -> Self;
     fn exp<S: Simd>(self) -> Self;
 
@@ -56,7 +67,9 @@ impl Real for f64 {
 pub fn take<F: Real, const N: usize>(scratch: &mut Scratch, lengths: [usize; N]) -> [&mut [F]; N] {
     let vectors = lengths.map(|length| (length * size_of::<F>()).div_ceil(size_of::<Lanes>()));
     let mut lengths = lengths.into_iter();
-    scratch.take(vectors).map(|lanes| &mut bytemuck::cast_slice_mut(lanes)[..lengths.next().unwrap_or(0)])
+    scratch
+        .take(vectors)
+        .map(|lanes| &mut bytemuck::cast_slice_mut(lanes)[..lengths.next().unwrap_or(0)])
 }
 
 /// `Σ term(a[i], b[i])`, in a fixed order.

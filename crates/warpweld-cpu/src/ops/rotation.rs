@@ -25,9 +25,13 @@ impl<S: Simd> Worker<S> {
         self.pool.for_chunks(angles, turned, |_, token, angles| {
             let (cos, sin) = angles.split_at_mut(turned / 2);
             match turn.map(|turn| &turn.angles) {
-                Some(Angles::Tables(tables)) => tables.iter().zip([cos, sin]).for_each(|(table, values)| View::new(table).row(token).load(values)),
+                Some(Angles::Tables(tables)) => tables
+                    .iter()
+                    .zip([cos, sin])
+                    .for_each(|(table, values)| View::new(table).row(token).load(values)),
                 Some(Angles::Frequencies { radians, .. }) => {
-                    let (position, mut angle) = (f64::from(op.places.locate(index, 0, token).1), [0.0f64]);
+                    let (position, mut angle) =
+                        (f64::from(op.places.locate(index, 0, token).1), [0.0f64]);
                     for (pair, (cos, sin)) in cos.iter_mut().zip(sin).enumerate() {
                         View::new(radians).at([pair]).load(&mut angle);
                         let (sine, cosine) = (position * angle[0]).sin_cos();
@@ -39,10 +43,12 @@ impl<S: Simd> Worker<S> {
         });
 
         let (angles, pairing) = (&*angles, turn.map_or(Pairing::Halves, |turn| turn.pairing));
-        let by_token = |tensor| if op.head_major { View::new(tensor).swap(1, 2) } else { View::new(tensor) };
+        let by_token =
+            |tensor| if op.head_major { View::new(tensor).swap(1, 2) } else { View::new(tensor) };
         for (part, output) in op.with_outputs(outputs) {
             let (input, output) = (by_token(&part.input), output.map(by_token));
-            let (heads, turned) = (input.layout.shape.padded()[2], if part.turned { turned } else { 0 });
+            let (heads, turned) =
+                (input.layout.shape.padded()[2], if part.turned { turned } else { 0 });
             // Two tokens may name one slot, so in a cache all of a head's tokens are one task's.
             let run = if part.cache.is_some() { (batches * tokens).max(1) } else { 1 };
             for_each!(self, batches * tokens / run * heads, run * dim, |scratch, number| {
@@ -53,10 +59,15 @@ impl<S: Simd> Worker<S> {
                     from.load(values);
                     rotate(values, pairing, &angles[token * turned..][..turned]);
                     let cached = part.cache.as_ref().and_then(|cache| {
-                        let (page, slot) = op.places.slot(index, cache, op.places.locate(index, batch, token))?;
+                        let (page, slot) =
+                            op.places.slot(index, cache, op.places.locate(index, batch, token))?;
                         Some(View::new(cache).at([page, head, slot, 0]))
                     });
-                    for to in output.map(|output| output.at([batch, token, head, 0])).into_iter().chain(cached) {
+                    for to in output
+                        .map(|output| output.at([batch, token, head, 0]))
+                        .into_iter()
+                        .chain(cached)
+                    {
                         // SAFETY: this head of this token, and of the whole cache, is this task's.
                         unsafe {
                             to.store(values);
@@ -82,10 +93,14 @@ impl<S: Simd> Worker<S> {
 #[inline(always)]
 fn rotate<F: Real>(values: &mut [F], pairing: Pairing, angles: &[F]) {
     let (cos, sin) = angles.split_at(angles.len() / 2);
-    let turn = |((a, b), (&cos, &sin)): ((&mut F, &mut F), (&F, &F))| (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    let turn = |((a, b), (&cos, &sin)): ((&mut F, &mut F), (&F, &F))| {
+        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin)
+    };
     let angles = cos.iter().zip(sin);
     match pairing {
-        Pairing::Adjacent => values.as_chunks_mut().0.iter_mut().map(|[a, b]| (a, b)).zip(angles).for_each(turn),
+        Pairing::Adjacent => {
+            values.as_chunks_mut().0.iter_mut().map(|[a, b]| (a, b)).zip(angles).for_each(turn)
+        }
         Pairing::Halves => {
             let (low, high) = values.split_at_mut(cos.len());
             low.iter_mut().zip(high).zip(angles).for_each(turn);

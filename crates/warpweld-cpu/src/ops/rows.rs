@@ -22,15 +22,23 @@ impl<S: Simd> Worker<S> {
 
     fn rows_in<F: Real>(&mut self, op: &Rows, outputs: &[Tensor]) {
         let (formula, columns) = (&op.formula, op.shape().columns());
-        let piece_columns = if formula.means().next().is_some() { columns } else { columns.min(TASK_VALUES) };
+        let piece_columns =
+            if formula.means().next().is_some() { columns } else { columns.min(TASK_VALUES) };
         let (pieces, varying) = (columns.div_ceil(piece_columns), formula.varying());
         let for_outputs = formula.needed_by(formula.outputs().iter().copied());
         for_each!(self, op.shape().rows() * pieces, piece_columns, |scratch, number| {
             let (row, start) = (number / pieces, number % pieces * piece_columns);
             let end = columns.min(start + piece_columns);
-            let stretches = (start..end).step_by(STRETCH).map(|first| (first, STRETCH.min(end - first)));
+            let stretches =
+                (start..end).step_by(STRETCH).map(|first| (first, STRETCH.min(end - first)));
             let [steps] = take::<F, 1>(scratch, [formula.nodes().len() * STRETCH]);
-            let mut machine = Machine { op, row, varying, steps: steps.as_chunks_mut().0, means: [F::zeroed(); _] };
+            let mut machine = Machine {
+                op,
+                row,
+                varying,
+                steps: steps.as_chunks_mut().0,
+                means: [F::zeroed(); _],
+            };
             for (index, of) in formula.means() {
                 let (needed, mut total) = (formula.needed_by([of]), 0.0);
                 for (first, len) in stretches.clone() {
@@ -44,7 +52,9 @@ impl<S: Simd> Worker<S> {
                 machine.run::<S>(for_outputs, first, len);
                 for (output, &step) in outputs.iter().zip(formula.outputs()) {
                     // SAFETY: the piece is this task's, in the output and in any input that it is.
-                    unsafe { View::new(output).row(row).skip(first).store(machine.values(step, len)) };
+                    unsafe {
+                        View::new(output).row(row).skip(first).store(machine.values(step, len))
+                    };
                 }
             }
         });
@@ -73,8 +83,13 @@ impl<F: Real> Machine<'_, F> {
             let step = |step: u8| &earlier[usize::from(step)][..length(step.into())];
             let values = &mut later[0][..length(index)];
             match node {
-                Node::Input(input) => View::new(&self.op.inputs[usize::from(input)].1).row(self.row).skip(first).load(values),
-                Node::Constant(constant) => values[0] = F::of(self.op.constants[usize::from(constant)]),
+                Node::Input(input) => View::new(&self.op.inputs[usize::from(input)].1)
+                    .row(self.row)
+                    .skip(first)
+                    .load(values),
+                Node::Constant(constant) => {
+                    values[0] = F::of(self.op.constants[usize::from(constant)])
+                }
                 Node::Mean(_) => values[0] = self.means[index],
                 Node::Unary(function, a) => unary::<S, F>(function, values, step(a)),
                 Node::Binary(function, a, b) => binary(function, values, step(a), step(b)),

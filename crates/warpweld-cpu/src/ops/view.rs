@@ -60,7 +60,8 @@ impl<'a> View<'a> {
 
     #[inline(always)]
     fn line(&self, offset: usize, len: usize) -> Line<'a> {
-        let (address, stride) = (self.address + offset * self.dtype.bytes(), self.layout.strides[3]);
+        let (address, stride) =
+            (self.address + offset * self.dtype.bytes(), self.layout.strides[3]);
         Line { address, dtype: self.dtype, stride, len, tensor: PhantomData }
     }
 }
@@ -77,7 +78,11 @@ impl Line<'_> {
     #[inline(always)]
     pub fn skip(self, count: usize) -> Self {
         assert!(count <= self.len);
-        Self { address: self.address + count * self.stride * self.dtype.bytes(), len: self.len - count, ..self }
+        Self {
+            address: self.address + count * self.stride * self.dtype.bytes(),
+            len: self.len - count,
+            ..self
+        }
     }
 
     /// Fills `values` from the start of the line.
@@ -87,7 +92,9 @@ impl Line<'_> {
             DType::F32 => self.gather(values, |x: f32| F::of(x.into())),
             DType::F64 => self.gather(values, F::of),
             DType::U32 => self.gather(values, |x: u32| F::of(x.into())),
-            DType::BF16 => self.gather(values, |x: u16| F::of(f32::from_bits(u32::from(x) << 16).into())),
+            DType::BF16 => {
+                self.gather(values, |x: u16| F::of(f32::from_bits(u32::from(x) << 16).into()))
+            }
             DType::F16 => {
                 let (mut halves, mut floats) = ([f16::ZERO; BATCH], [0.0; BATCH]);
                 for (batch, values) in values.chunks_mut(BATCH).enumerate() {
@@ -133,7 +140,8 @@ impl Line<'_> {
         assert!(self.dtype == source.dtype && self.len == source.len);
         let run = if self.stride == 1 && source.stride == 1 { self.len.max(1) } else { 1 };
         for first in (0..self.len).step_by(run) {
-            let [from, to] = [source.skip(first).address, self.skip(first).address].map(ptr::with_exposed_provenance_mut::<u8>);
+            let [from, to] = [source.skip(first).address, self.skip(first).address]
+                .map(ptr::with_exposed_provenance_mut::<u8>);
             // SAFETY: both runs lie in their lines, and the caller keeps other tasks away.
             unsafe { ptr::copy(from, to, run * self.dtype.bytes()) };
         }
@@ -146,7 +154,9 @@ impl Line<'_> {
         let read = |offset: usize| convert(unsafe { start.add(offset).read() });
         match self.stride {
             1 => values.iter_mut().enumerate().for_each(|(at, value)| *value = read(at)),
-            stride => values.iter_mut().enumerate().for_each(|(at, value)| *value = read(at * stride)),
+            stride => {
+                values.iter_mut().enumerate().for_each(|(at, value)| *value = read(at * stride))
+            }
         }
     }
 

@@ -62,7 +62,8 @@ pub fn queue(queue: &mut Queue, op: &Attention, output: &Tensor) -> Result<()> {
     if splits == 1 {
         return queue.launch(&kernel, row_blocks * kv_heads, &args);
     }
-    let [parts] = queue.scratch([(DType::F32, &[tokens * heads, splits, kernel.part_floats() as usize])])?;
+    let [parts] =
+        queue.scratch([(DType::F32, &[tokens * heads, splits, kernel.part_floats() as usize])])?;
     args.parts = Address::new(parts.address);
     queue.launch(&kernel, row_blocks * kv_heads * splits, &args)?;
     queue.launch(&Merge(kernel), blocks_for(tokens * heads * dim / 2, THREADS)?, &args)
@@ -104,15 +105,32 @@ impl KernelSpec for AttentionKernel {
             // The last rows see the most, so they start first.
             let blocks = grid_blocks(Axis::X) / args.splits / args.kv_heads;
             let (kv_head, block) = (block % args.kv_heads, blocks - 1 - block / args.kv_heads);
-            let first_block = |sequence: Val<u32>, start: Val<u32>| start.min(args.tokens) * group / BLOCK_ROWS + sequence;
+            let first_block = |sequence: Val<u32>, start: Val<u32>| {
+                start.min(args.tokens) * group / BLOCK_ROWS + sequence
+            };
             begin();
-            let run = self.locator.run(&args.places, args.tokens, |sequence, start| first_block(sequence, start).le(block));
-            let first = run.first_token.min(args.tokens) * group + (block - first_block(run.sequence, run.first_token)) * BLOCK_ROWS;
+            let run = self.locator.run(&args.places, args.tokens, |sequence, start| {
+                first_block(sequence, start).le(block)
+            });
+            let first = run.first_token.min(args.tokens) * group
+                + (block - first_block(run.sequence, run.first_token)) * BLOCK_ROWS;
             let end = run.end_token.min(args.tokens) * group;
             when(first.lt(end), || {
-                let position = self.locator.position(&args.places, &run, first / group).min(args.places.capacity);
+                let position = self
+                    .locator
+                    .position(&args.places, &run, first / group)
+                    .min(args.places.capacity);
                 let end = end.min(first + BLOCK_ROWS);
-                Rows { kernel: self, args: &args, sequence: run.sequence, kv_head, first, end, position }.emit(split);
+                Rows {
+                    kernel: self,
+                    args: &args,
+                    sequence: run.sequence,
+                    kv_head,
+                    first,
+                    end,
+                    position,
+                }
+                .emit(split);
             });
         })
     }
@@ -124,7 +142,12 @@ impl AttentionKernel {
     }
 
     /// Where a split of one of the call's heads, counted across tokens, leaves its part.
-    fn part(&self, args: &AttentionArgs<Traced>, head: Val<u32>, split: Val<u32>) -> Ptr<Global, f32> {
+    fn part(
+        &self,
+        args: &AttentionArgs<Traced>,
+        head: Val<u32>,
+        split: Val<u32>,
+    ) -> Ptr<Global, f32> {
         args.parts + (head * args.splits + split).mul_wide(self.part_floats())
     }
 }
@@ -155,23 +178,31 @@ impl Rows<'_> {
     fn emit(&self, split: Val<u32>) {
         let (&Self { kernel, args, .. }, team) = (self, Team::first(WARPS));
         let mut shared = SharedMemory::new();
-        let [queries, keys, values] = [BLOCK_ROWS, TILE_SLOTS, TILE_SLOTS].map(|rows| Tile::allocate(&mut shared, rows, kernel.dim));
+        let [queries, keys, values] = [BLOCK_ROWS, TILE_SLOTS, TILE_SLOTS]
+            .map(|rows| Tile::allocate(&mut shared, rows, kernel.dim));
         // Eight neighbouring lanes write one line of shared memory.
         let slot = team.warp * 8 + team.lane % 8;
-        let chunks: Vec<_> = (0..kernel.dim / CHUNK_VALUES).step_by(4).map(|first| team.lane / 8 + first).collect();
+        let chunks: Vec<_> =
+            (0..kernel.dim / CHUNK_VALUES).step_by(4).map(|first| team.lane / 8 + first).collect();
         let fetch = |tensor: usize, has, index: [Val<u32>; 3]| -> Vec<Vector> {
             let line = args.tensors[tensor].line(kernel.formats[tensor], index);
             chunks.iter().map(|&chunk| line.load(has, chunk * CHUNK_VALUES, CHUNK_VALUES)).collect()
         };
-        let stage = |tile: Tile<Shared>, row: Val<u32>, vectors: Vec<Vector>, factor: Option<Val<f32>>| {
-            for (&chunk, mut vector) in chunks.iter().zip(vectors) {
-                if factor.is_some() || vector.dtype != DType::F16 {
-                    let scale = |value: Val<f32>| factor.map_or(value, |factor| value * factor);
-                    vector = Vector::of(DType::F16, &vector.values().into_iter().map(scale).collect::<Vec<_>>());
+        let stage =
+            |tile: Tile<Shared>, row: Val<u32>, vectors: Vec<Vector>, factor: Option<Val<f32>>| {
+                for (&chunk, mut vector) in chunks.iter().zip(vectors) {
+                    if factor.is_some() || vector.dtype != DType::F16 {
+                        let scale = |value: Val<f32>| factor.map_or(value, |factor| value * factor);
+                        vector = Vector::of(
+                            DType::F16,
+                            &vector.values().into_iter().map(scale).collect::<Vec<_>>(),
+                        );
+                    }
+                    tile.chunk(row, chunk)
+                        .cast()
+                        .store_n::<4>(std::array::from_fn(|word| vector.words[word]));
                 }
-                tile.chunk(row, chunk).cast().store_n::<4>(std::array::from_fn(|word| vector.words[word]));
-            }
-        };
+            };
         for row in [slot, slot + TILE_SLOTS] {
             let (has, [token, head]) = self.locate(row);
             stage(queries, row, fetch(0, has, [0.into(), token, head]), Some(args.scale));
@@ -186,8 +217,10 @@ impl Rows<'_> {
             // Slots that no row sees may hold NaN, so they arrive as zeros.
             let position = select((first + slot).lt(end), first + slot, u32::MAX);
             let place = kernel.locator.slot(&args.places, self.sequence, position);
-            let fetch = |tensor| fetch(tensor, place.exists, [place.page, self.kv_head, place.index]);
-            let early = (kernel.dim * kernel.formats[0].dtype.bytes() as u32 <= 256).then(|| fetch(2));
+            let fetch =
+                |tensor| fetch(tensor, place.exists, [place.page, self.kv_head, place.index]);
+            let early =
+                (kernel.dim * kernel.formats[0].dtype.bytes() as u32 <= 256).then(|| fetch(2));
             stage(keys, slot, fetch(1), None);
             stage(values, slot, early.unwrap_or_else(|| fetch(2)), None);
             team.sync();
@@ -207,14 +240,20 @@ impl Rows<'_> {
         let Self { kernel, args, .. } = *self;
         for (row, result) in softmax.rows().zip(softmax.finish()) {
             let ((has, [token, head]), column) = (self.locate(own + row), softmax.column());
-            let pairs = result.sums.into_iter().zip((0..).map(|chunk| column + chunk * CHUNK_VALUES));
+            let pairs =
+                result.sums.into_iter().zip((0..).map(|chunk| column + chunk * CHUNK_VALUES));
             if kernel.splits {
                 let part = kernel.part(args, token * args.kv_heads * kernel.group + head, split);
                 pairs.for_each(|(pair, column)| (part + column).store_n_if(has, pair));
                 (part + kernel.dim).store_n_if(has & column.eq(0), [result.top, result.total]);
             } else {
-                let (line, inverse) = (args.tensors[3].line(kernel.formats[3], [token, head]), result.total.recip_approx());
-                pairs.for_each(|(pair, column)| line.put(has, column, &pair.map(|sum| sum * inverse)));
+                let (line, inverse) = (
+                    args.tensors[3].line(kernel.formats[3], [token, head]),
+                    result.total.recip_approx(),
+                );
+                pairs.for_each(|(pair, column)| {
+                    line.put(has, column, &pair.map(|sum| sum * inverse))
+                });
             }
         }
     }
@@ -229,28 +268,41 @@ impl KernelSpec for Merge {
 
     fn build(&self, target: Target) -> Kernel {
         let Self(kernel) = self;
-        Kernel::build(entry("attention_merge", target, THREADS, 128), |args: AttentionArgs<Traced>| {
-            let (thread, heads) = (grid_thread(), args.kv_heads * kernel.group);
-            let (row, column) = (thread / (kernel.dim / 2), thread % (kernel.dim / 2) * 2);
-            let (has, top, sums) = ((row / heads).lt(args.tokens), Var::new(NO_TOP), Var::array::<3>(0.0f32));
-            begin();
-            for_range_rolled(0u32, args.splits, 8u32, |first| {
-                let load = |later: u32| {
-                    let (part, has) = (kernel.part(&args, row, first + later), has & (first + later).lt(args.splits));
-                    let [low, high] = (part + column).load_n_if(has, 0.0f32);
-                    let weights = part + kernel.dim;
-                    (weights.load_if(has, NO_TOP), [low, high, (weights + 1u32).load_if(has, 0.0f32)])
-                };
-                for (its_top, its_sums) in (0..8).map(load).collect::<Vec<_>>() {
-                    let raised = top.get().max(its_top);
-                    let [old, new] = [top.get(), its_top].map(|top| (top - raised).exp2_approx());
-                    sums.iter().zip(its_sums).for_each(|(sum, its)| sum.update(|sum| its.fma(new, sum * old)));
-                    top.set(raised);
-                }
-            });
-            let inverse = sums[2].get().recip_approx();
-            let line = args.tensors[3].line(kernel.formats[3], [row / heads, row % heads]);
-            line.put(has, column, &[0, 1].map(|half| sums[half].get() * inverse));
-        })
+        Kernel::build(
+            entry("attention_merge", target, THREADS, 128),
+            |args: AttentionArgs<Traced>| {
+                let (thread, heads) = (grid_thread(), args.kv_heads * kernel.group);
+                let (row, column) = (thread / (kernel.dim / 2), thread % (kernel.dim / 2) * 2);
+                let (has, top, sums) =
+                    ((row / heads).lt(args.tokens), Var::new(NO_TOP), Var::array::<3>(0.0f32));
+                begin();
+                for_range_rolled(0u32, args.splits, 8u32, |first| {
+                    let load = |later: u32| {
+                        let (part, has) = (
+                            kernel.part(&args, row, first + later),
+                            has & (first + later).lt(args.splits),
+                        );
+                        let [low, high] = (part + column).load_n_if(has, 0.0f32);
+                        let weights = part + kernel.dim;
+                        (
+                            weights.load_if(has, NO_TOP),
+                            [low, high, (weights + 1u32).load_if(has, 0.0f32)],
+                        )
+                    };
+                    for (its_top, its_sums) in (0..8).map(load).collect::<Vec<_>>() {
+                        let raised = top.get().max(its_top);
+                        let [old, new] =
+                            [top.get(), its_top].map(|top| (top - raised).exp2_approx());
+                        sums.iter()
+                            .zip(its_sums)
+                            .for_each(|(sum, its)| sum.update(|sum| its.fma(new, sum * old)));
+                        top.set(raised);
+                    }
+                });
+                let inverse = sums[2].get().recip_approx();
+                let line = args.tensors[3].line(kernel.formats[3], [row / heads, row % heads]);
+                line.put(has, column, &[0, 1].map(|half| sums[half].get() * inverse));
+            },
+        )
     }
 }

@@ -65,9 +65,13 @@ impl KernelSpec for CompactionKernel {
                     };
                     let loaded: Vec<_> = (0..THREAD_SLOTS).map(load).collect();
                     sync_block();
-                    loaded.iter().for_each(|(has, slot, vector)| line(*slot).store(*has, column, vector));
+                    loaded
+                        .iter()
+                        .for_each(|(has, slot, vector)| line(*slot).store(*has, column, vector));
                 };
-                when((block % 2).eq(side), || for_range_rolled(0u32, args.count, THREAD_SLOTS * across, walk));
+                when((block % 2).eq(side), || {
+                    for_range_rolled(0u32, args.count, THREAD_SLOTS * across, walk)
+                });
             }
         })
     }

@@ -49,7 +49,8 @@ impl Dots {
             tile_tokens,
             tile_outputs,
         };
-        let tiles = [tokens.div_ceil(tile_tokens as usize), outputs.div_ceil(tile_outputs as usize)];
+        let tiles =
+            [tokens.div_ceil(tile_tokens as usize), outputs.div_ceil(tile_outputs as usize)];
         let strided = |view: Option<&View>| view.map(View::strided).unwrap_or_default();
         let args = DotsArgs {
             input: self.input.strided(),
@@ -103,31 +104,55 @@ impl KernelSpec for DotsKernel {
     fn build(&self, target: Target) -> Kernel {
         let entry = entry("dots", target, THREADS, if self.tile_tokens == 1 { 80 } else { 168 });
         Kernel::build(entry, |args: DotsArgs<Traced>| {
-            let (warp, lane, [splits, tokens, outputs]) = (grid_thread() / WARP_LANES, lane_index(), args.sizes);
-            let (first_output, tile) = (warp % args.tiles[1] * self.tile_outputs, warp / args.tiles[1]);
-            let (first_token, split) = (tile % args.tiles[0] * self.tile_tokens, tile / args.tiles[0]);
+            let (warp, lane, [splits, tokens, outputs]) =
+                (grid_thread() / WARP_LANES, lane_index(), args.sizes);
+            let (first_output, tile) =
+                (warp % args.tiles[1] * self.tile_outputs, warp / args.tiles[1]);
+            let (first_token, split) =
+                (tile % args.tiles[0] * self.tile_tokens, tile / args.tiles[0]);
             // A tile that passes the edge repeats the last row, and its results are dropped.
-            let rows = |first: Val<u32>, count: u32, end: Val<u32>| (0..count).map(move |row| (first + row).min(end - 1));
-            let inputs: Vec<_> = rows(first_token, self.tile_tokens, tokens).map(|token| args.input.line(self.input, [token])).collect();
-            let terms = |row| args.weights.iter().zip(&self.weights).map(move |(matrix, &format)| matrix.line(format, [row]));
-            let weights: Vec<_> = rows(first_output, self.tile_outputs, outputs).flat_map(terms).collect();
-            let start = split.mul_wide(args.split_depth).min(args.depth.cast::<u64>()).cast::<u32>();
+            let rows = |first: Val<u32>, count: u32, end: Val<u32>| {
+                (0..count).map(move |row| (first + row).min(end - 1))
+            };
+            let inputs: Vec<_> = rows(first_token, self.tile_tokens, tokens)
+                .map(|token| args.input.line(self.input, [token]))
+                .collect();
+            let terms = |row| {
+                args.weights
+                    .iter()
+                    .zip(&self.weights)
+                    .map(move |(matrix, &format)| matrix.line(format, [row]))
+            };
+            let weights: Vec<_> =
+                rows(first_output, self.tile_outputs, outputs).flat_map(terms).collect();
+            let start =
+                split.mul_wide(args.split_depth).min(args.depth.cast::<u64>()).cast::<u32>();
             let end = (start + args.split_depth).min(args.depth);
             begin();
             let sums = self.accumulate(&args, [&inputs, &weights], start + lane * self.width, end);
 
             for (token, sums) in (0..).map(|row| first_token + row).zip(sums) {
-                let mut sums: Vec<_> = sums.iter().map(|sum| sum_lanes(sum.get(), WARP_LANES)).collect();
-                let (squares, writes) = (sums.pop().unwrap_or_default(), lane.eq(0) & token.lt(tokens) & split.lt(splits));
+                let mut sums: Vec<_> =
+                    sums.iter().map(|sum| sum_lanes(sum.get(), WARP_LANES)).collect();
+                let (squares, writes) = (
+                    sums.pop().unwrap_or_default(),
+                    lane.eq(0) & token.lt(tokens) & split.lt(splits),
+                );
                 if let Some(format) = self.squares {
-                    args.squares.line(format, [split]).put(writes & first_output.eq(0), token, &[squares]);
+                    args.squares.line(format, [split]).put(
+                        writes & first_output.eq(0),
+                        token,
+                        &[squares],
+                    );
                 }
                 if self.norm.is_some() {
                     let factor = (squares / args.depth.cast::<f32>() + args.eps).rsqrt_approx();
                     sums.iter_mut().for_each(|sum| *sum *= factor);
                 }
                 let line = args.output.line(self.output, [split, token]);
-                for (output, terms) in (0..).map(|row| first_output + row).zip(sums.chunks(self.weights.len())) {
+                for (output, terms) in
+                    (0..).map(|row| first_output + row).zip(sums.chunks(self.weights.len()))
+                {
                     line.put(writes & output.lt(outputs), output, &[combine(terms)]);
                 }
             }
@@ -145,7 +170,13 @@ pub fn combine(terms: &[Val<f32>]) -> Val<f32> {
 
 impl DotsKernel {
     /// For each input, this lane's share of its product with each line of weights, then of its squares.
-    fn accumulate(&self, args: &DotsArgs<Traced>, [inputs, weights]: [&[Line]; 2], first: Val<u32>, end: Val<u32>) -> Vec<Vec<Var<f32>>> {
+    fn accumulate(
+        &self,
+        args: &DotsArgs<Traced>,
+        [inputs, weights]: [&[Line]; 2],
+        first: Val<u32>,
+        end: Val<u32>,
+    ) -> Vec<Vec<Var<f32>>> {
         let zeros = |_| (0..=weights.len()).map(|_| Var::new(0.0f32)).collect();
         let sums: Vec<Vec<_>> = inputs.iter().map(zeros).collect();
         let (step, turns) = (WARP_LANES * self.width, if self.tile_tokens == 1 { 4 } else { 1 });
@@ -154,15 +185,20 @@ impl DotsKernel {
             let load = |turn: u32| {
                 let column = first + turn * step;
                 let has = column.lt(end) | (turn == 0);
-                let all = |lines: &[Line]| lines.iter().map(|line| line.load(has, column, self.width)).collect::<Vec<_>>();
+                let all = |lines: &[Line]| {
+                    lines.iter().map(|line| line.load(has, column, self.width)).collect::<Vec<_>>()
+                };
                 [inputs, weights, norm.as_slice()].map(all)
             };
             for [inputs, weights, norm] in (0..turns).map(load).collect::<Vec<_>>() {
                 for (input, sums) in inputs.iter().zip(&sums) {
                     for (element, x) in input.values::<f32>().into_iter().enumerate() {
                         let z = norm.first().map_or(x, |norm| x * norm.get::<f32>(element));
-                        let factors = weights.iter().map(|weight| (z, weight.get(element))).chain([(x, x)]);
-                        sums.iter().zip(factors).for_each(|(sum, (a, b))| sum.update(|sum| a.fma(b, sum)));
+                        let factors =
+                            weights.iter().map(|weight| (z, weight.get(element))).chain([(x, x)]);
+                        sums.iter()
+                            .zip(factors)
+                            .for_each(|(sum, (a, b))| sum.update(|sum| a.fma(b, sum)));
                     }
                 }
             }

@@ -30,19 +30,26 @@ pub fn pieces(ty: WeightType) -> Vec<[u16; PIECES]> {
     }
     let value = |(row, column): (usize, usize)| {
         let (block, index) = (column / ty.block_values(), column % ty.block_values());
-        let locate = |field: Field, planes: &[Plane], index| planes.iter().map(|plane| field.locate(index, plane.first_bit)).collect::<Vec<_>>();
+        let locate = |field: Field, planes: &[Plane], index| {
+            planes.iter().map(|plane| field.locate(index, plane.first_bit)).collect::<Vec<_>>()
+        };
         let mut bits = vec![0];
         if let Encoding::Blocks(format) = ty.encoding() {
             bits = locate(format.codes, &layout.codes, index);
             for factor in factors(format) {
                 bits.push(factor.unit_byte * 8);
-                bits.extend(factor.multiples.iter().flat_map(|&field| locate(field, &layout.multiples, index / format.group_values)));
+                bits.extend(factor.multiples.iter().flat_map(|&field| {
+                    locate(field, &layout.multiples, index / format.group_values)
+                }));
             }
         }
         let start = row * row_bits + block * ty.block_bytes() * 8;
         std::array::from_fn(|piece| bits.get(piece).map_or(0, |bit| places[start + bit]))
     };
-    (0..BAND_ROWS).flat_map(|row| (0..tile_columns(ty)).map(move |column| (row, column))).map(value).collect()
+    (0..BAND_ROWS)
+        .flat_map(|row| (0..tile_columns(ty)).map(move |column| (row, column)))
+        .map(value)
+        .collect()
 }
 
 pub fn queue(queue: &mut Queue, op: &Lookup, output: &Tensor) -> Result<()> {
@@ -76,9 +83,11 @@ impl KernelSpec for LookupKernel {
     fn build(&self, target: Target) -> Kernel {
         Kernel::build(entry("lookup", target, THREADS, 64), |args: LookupArgs<Traced>| {
             let (block, row_blocks) = (block_index(Axis::X), args.columns.div_ceil(THREADS));
-            let (token, column) = (block / row_blocks, block % row_blocks * THREADS + thread_index());
+            let (token, column) =
+                (block / row_blocks, block % row_blocks * THREADS + thread_index());
             begin();
-            let (row, value, has) = ((args.ids + token).load(), Var::new(0.0f32), column.lt(args.columns));
+            let (row, value, has) =
+                ((args.ids + token).load(), Var::new(0.0f32), column.lt(args.columns));
             when(has & row.lt(args.rows), || value.set(self.decode(&args, row, column)));
             args.output.line(self.output, [token]).put(has, column, &[value.get()]);
         })
@@ -90,8 +99,10 @@ impl LookupKernel {
         if self.ty == WeightType::F32 {
             return (args.table.cast::<f32>() + row.mul_wide(args.columns) + column).load();
         }
-        let (layout, across, down) = (Layout::of(self.ty), tile_columns(self.ty) as u32, BAND_ROWS as u32);
-        let tile = (row / down).mul_wide(args.columns.div_ceil(across)) + (column / across).cast::<u64>();
+        let (layout, across, down) =
+            (Layout::of(self.ty), tile_columns(self.ty) as u32, BAND_ROWS as u32);
+        let tile =
+            (row / down).mul_wide(args.columns.div_ceil(across)) + (column / across).cast::<u64>();
         let tile = (args.table + tile * tile_bytes(self.ty) as u64).cast::<u16>();
         let entry = (args.pieces + (row % down * across + column % across) * 4).load_n::<4>();
         let mut places = entry.into_iter().flat_map(|word| [word & 0xFFFFu32, word >> 16]);
@@ -108,7 +119,9 @@ impl LookupKernel {
         let code = integer(format.codes, &layout.codes, &mut piece);
         let factors = factors(format).into_iter().map(|factor| {
             let unit = half(DType::F16, piece(16));
-            factor.multiples.map_or(unit, |field| unit * integer(field, &layout.multiples, &mut piece))
+            factor
+                .multiples
+                .map_or(unit, |field| unit * integer(field, &layout.multiples, &mut piece))
         });
         let factors: Vec<_> = factors.collect();
         factors.get(1).map_or_else(|| factors[0] * code, |&minimum| factors[0] * code - minimum)
@@ -117,7 +130,9 @@ impl LookupKernel {
 
 /// One of a field's integers, from its next pieces.
 fn integer(field: Field, planes: &[Plane], piece: &mut impl FnMut(usize) -> Val<u32>) -> Val<f32> {
-    let bits = planes.iter().fold(Val::from(0u32), |bits, plane| bits | piece(plane.width) << plane.first_bit as u32);
+    let bits = planes
+        .iter()
+        .fold(Val::from(0u32), |bits, plane| bits | piece(plane.width) << plane.first_bit as u32);
     let (bits, spare) = (bits.bitcast::<i32>(), 32 - field.width as u32);
     match field.coding {
         Coding::Offset(zero) => bits - zero,

@@ -44,7 +44,11 @@ impl GpuExecutor {
         Self { gpu, precise, pool: Arc::default(), workspace: Mutex::default() }
     }
 
-    fn queue<'a>(&'a self, workspace: &'a mut Workspace, recording: Option<&'a mut Vec<Launch>>) -> Queue<'a> {
+    fn queue<'a>(
+        &'a self,
+        workspace: &'a mut Workspace,
+        recording: Option<&'a mut Vec<Launch>>,
+    ) -> Queue<'a> {
         Queue { gpu: &self.gpu, precise: self.precise, workspace, recording }
     }
 }
@@ -73,7 +77,7 @@ impl Executor for GpuExecutor {
         lower(&mut self.queue(&mut workspace, None), call)
     }
 
-    unsafe fn record(&self, calls: &[Call]) -> Result<Option<Replay>> {
+    unsafe fn record(&self, calls: &[Arc<Call>]) -> Result<Option<Replay>> {
         // A replay may come between the launches of a direct call, so it has a workspace of its own.
         let (mut workspace, mut launches) = (Workspace::default(), Vec::new());
         let mut queue = self.queue(&mut workspace, Some(&mut launches));

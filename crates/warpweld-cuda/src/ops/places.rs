@@ -85,18 +85,26 @@ impl Locator {
     }
 
     /// The last sequence that `has_begun`, which is told its number and its first token.
-    pub fn run(self, args: &PlaceArgs<Traced>, tokens: Val<u32>, has_begun: impl Fn(Val<u32>, Val<u32>) -> Val<bool>) -> Run {
+    pub fn run(
+        self,
+        args: &PlaceArgs<Traced>,
+        tokens: Val<u32>,
+        has_begun: impl Fn(Val<u32>, Val<u32>) -> Val<bool>,
+    ) -> Run {
         if self.source != Source::Packed {
             return Run { sequence: 0.into(), first_token: 0.into(), end_token: tokens };
         }
         let start = |sequence: Val<u32>| (args.starts + sequence).load();
         let (low, high) = (Var::new(0u32), Var::<u32>::new(args.sequences));
-        repeat_while(|| (low.get() + 1).lt(high.get()), || {
-            let middle = (low.get() + high.get()) / 2;
-            let begun = has_begun(middle, start(middle));
-            low.update(|low| select(begun, middle, low));
-            high.update(|high| select(begun, high, middle));
-        });
+        repeat_while(
+            || (low.get() + 1).lt(high.get()),
+            || {
+                let middle = (low.get() + high.get()) / 2;
+                let begun = has_begun(middle, start(middle));
+                low.update(|low| select(begun, middle, low));
+                high.update(|high| select(begun, high, middle));
+            },
+        );
         let sequence = low.get();
         Run { sequence, first_token: start(sequence), end_token: start(sequence + 1) }
     }
@@ -108,8 +116,13 @@ impl Locator {
             Source::Scalar => args.positions.load().min(Places::NOWHERE - token) + token,
             Source::Each => (args.positions + token).load(),
             Source::Packed => {
-                let (length, to_come) = ((args.positions + run.sequence).load(), run.end_token - token);
-                select(token.lt(run.end_token) & to_come.le(length), length - to_come, Places::NOWHERE)
+                let (length, to_come) =
+                    ((args.positions + run.sequence).load(), run.end_token - token);
+                select(
+                    token.lt(run.end_token) & to_come.le(length),
+                    length - to_come,
+                    Places::NOWHERE,
+                )
             }
         }
     }

@@ -34,7 +34,11 @@ impl Pool {
         if zeroed && bytes > 0 {
             buffer.zero()?;
         }
-        Ok(Memory { address: buffer.address().get(), bytes, owner: Box::new(Loan(buffer, self.clone())) })
+        Ok(Memory {
+            address: buffer.address().get(),
+            bytes,
+            owner: Box::new(Loan(buffer, self.clone())),
+        })
     }
 
     fn idle(&self) -> MutexGuard<'_, VecDeque<Buffer<u8>>> {
@@ -46,7 +50,9 @@ impl Drop for Loan {
     fn drop(&mut self) {
         let mut idle = self.1.idle();
         idle.extend(Some(self.0.clone()).filter(|buffer| buffer.len() <= MOST_IDLE_BYTES));
-        while idle.len() > MOST_IDLE_BUFFERS || idle.iter().map(Buffer::len).sum::<usize>() > MOST_IDLE_BYTES {
+        while idle.len() > MOST_IDLE_BUFFERS
+            || idle.iter().map(Buffer::len).sum::<usize>() > MOST_IDLE_BYTES
+        {
             idle.pop_front();
         }
     }

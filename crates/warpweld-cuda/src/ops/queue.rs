@@ -29,7 +29,13 @@ impl Queue<'_> {
         self.start(&self.gpu.compile(spec)?, blocks, args, Start::Early)
     }
 
-    pub fn start<A: Record>(&mut self, kernel: &Compiled<A>, blocks: usize, args: &A, start: Start) -> Result<()> {
+    pub fn start<A: Record>(
+        &mut self,
+        kernel: &Compiled<A>,
+        blocks: usize,
+        args: &A,
+        start: Start,
+    ) -> Result<()> {
         if blocks > i32::MAX as usize {
             return Err(Error::Unsupported(format!("a launch cannot have {blocks} blocks")));
         }
@@ -59,7 +65,8 @@ impl Queue<'_> {
     pub fn scratch<const N: usize>(&mut self, arrays: [(DType, &[usize]); N]) -> Result<[View; N]> {
         let (mut views, mut bytes) = ([View::nothing(); N], 0);
         for (view, (dtype, shape)) in views.iter_mut().zip(arrays) {
-            *view = View { address: bytes as u64, dtype, layout: Layout::dense(Shape::new(shape)?) };
+            *view =
+                View { address: bytes as u64, dtype, layout: Layout::dense(Shape::new(shape)?) };
             bytes += (view.layout.shape.count() * dtype.bytes()).next_multiple_of(256);
         }
         let buffers = &mut self.workspace.0;
@@ -83,7 +90,8 @@ pub fn begin() {
 /// An entry that leaves each thread `registers` registers at least.
 pub fn entry(name: &str, target: Target, threads: u32, registers: u32) -> Entry {
     const REGISTERS: u32 = 1 << 16;
-    Entry::new(name, target, threads).with_min_blocks((REGISTERS / registers / threads).clamp(1, 16))
+    Entry::new(name, target, threads)
+        .with_min_blocks((REGISTERS / registers / threads).clamp(1, 16))
 }
 
 /// This thread's place in a grid of fewer than 2³² threads.

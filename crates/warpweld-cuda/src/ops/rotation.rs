@@ -26,23 +26,35 @@ pub fn queue(queue: &mut Queue, op: &Rotation, outputs: &[Tensor]) -> Result<()>
     let pairs = op.turn.as_ref().map_or(0, |turn| turn.pairs());
     let (width, wide) = (widest(dtype, dim | pairs), queue.precise || dtype == DType::F64);
     let (locator, places) = Locator::new(&op.places, op.cache());
-    let mut args = RotationArgs { places, batches: batches as u32, tokens: tokens as u32, ..Default::default() };
+    let mut args = RotationArgs {
+        places,
+        batches: batches as u32,
+        tokens: tokens as u32,
+        ..Default::default()
+    };
     let enter = |view: View, place: &mut Strided| {
         *place = view.strided();
         view.format(width)
     };
     let by_token = |tensor: &Tensor| View { layout: op.by_token(tensor), ..tensor.into() };
-    let parts = op.with_outputs(outputs).zip(&mut args.parts).map(|((part, output), [from, to, cache])| Part {
-        heads: by_token(&part.input).sizes()[2] as u32,
-        input: enter(by_token(&part.input), from),
-        output: output.map(|output| enter(by_token(output), to)),
-        cache: part.cache.as_ref().map(|tensor| enter(tensor.into(), cache)),
-    });
+    let parts =
+        op.with_outputs(outputs).zip(&mut args.parts).map(|((part, output), [from, to, cache])| {
+            Part {
+                heads: by_token(&part.input).sizes()[2] as u32,
+                input: enter(by_token(&part.input), from),
+                output: output.map(|output| enter(by_token(output), to)),
+                cache: part.cache.as_ref().map(|tensor| enter(tensor.into(), cache)),
+            }
+        });
     let parts: ArrayVec<_, 3> = parts.collect();
     let [first, second] = &mut args.angles;
     let angles = op.turn.as_ref().filter(|_| pairs > 0).map(|turn| match &turn.angles {
-        Angles::Tables([cos, sin]) => Source::Tables([enter(cos.into(), first), enter(sin.into(), second)]),
-        Angles::Frequencies { radians, .. } if wide => Source::Radians(enter(radians.into(), first)),
+        Angles::Tables([cos, sin]) => {
+            Source::Tables([enter(cos.into(), first), enter(sin.into(), second)])
+        }
+        Angles::Frequencies { radians, .. } if wide => {
+            Source::Radians(enter(radians.into(), first))
+        }
         Angles::Frequencies { turns, .. } => {
             first.start = Address::new(turns.address());
             Source::Turns
@@ -149,7 +161,12 @@ impl RotationKernel {
         groups.sum::<usize>() * self.head_threads() as usize
     }
 
-    fn emit<F: Real>(&self, args: &RotationArgs<Traced>, (part, [from, to, cache]): (&Part, &[Strided<Traced>; 3]), share: &Share) {
+    fn emit<F: Real>(
+        &self,
+        args: &RotationArgs<Traced>,
+        (part, [from, to, cache]): (&Part, &[Strided<Traced>; 3]),
+        share: &Share,
+    ) {
         let (&Share { batch, token, item, .. }, width) = (share, self.width);
         let angles = self.angles.filter(|_| part.output.is_some());
         // A plain copy is cut like halves, which puts neighbouring lanes on neighbouring vectors.
@@ -160,12 +177,15 @@ impl RotationKernel {
         let has_pairs = if 2 * pairs == self.dim { true.into() } else { item.lt(pairs / width) };
         let mut columns = [item * (2 * width), item * (2 * width) + width];
         if pairing == Pairing::Halves {
-            columns = [0, 1].map(|half| select(has_pairs, item * width + half * pairs, columns[half as usize]));
+            columns = [0, 1]
+                .map(|half| select(has_pairs, item * width + half * pairs, columns[half as usize]));
         }
         let exist = [true.into(), columns[1].lt(self.dim) | self.dim.is_multiple_of(2 * width)];
 
         let heads = (0..self.thread_heads).map(|later| share.first_head + later);
-        let heads: Vec<_> = heads.map(|head| (head.lt(part.heads) | part.heads.is_multiple_of(self.thread_heads), head)).collect();
+        let heads: Vec<_> = heads
+            .map(|head| (head.lt(part.heads) | part.heads.is_multiple_of(self.thread_heads), head))
+            .collect();
         let load = |&(has, head): &(Val<bool>, _)| {
             let line = from.line(part.input, [batch, token, head]);
             [0, 1].map(|half| line.load(has & exist[half], columns[half], width))
@@ -173,8 +193,10 @@ impl RotationKernel {
         let loaded: Vec<_> = heads.iter().map(load).collect();
         let run = self.locator.run(&args.places, args.tokens, |_, start| start.le(token));
         let position = self.locator.position(&args.places, &run, token);
-        let slot = part.cache.map(|_| self.locator.slot(&args.places, batch + run.sequence, position));
-        let angles = angles.map(|source| self.angles::<F>(source, args, has_pairs, share, position));
+        let slot =
+            part.cache.map(|_| self.locator.slot(&args.places, batch + run.sequence, position));
+        let angles =
+            angles.map(|source| self.angles::<F>(source, args, has_pairs, share, position));
 
         for (&(has, head), mut vectors) in heads.iter().zip(loaded) {
             if let Some(angles) = &angles {
@@ -187,17 +209,30 @@ impl RotationKernel {
                 }
             }
             let output = part.output.map(|format| (has, to.line(format, [batch, token, head])));
-            let cached = part.cache.zip(slot).map(|(format, slot)| (has & slot.exists, cache.line(format, [slot.page, head, slot.index])));
+            let cached = part.cache.zip(slot).map(|(format, slot)| {
+                (has & slot.exists, cache.line(format, [slot.page, head, slot.index]))
+            });
             for (wanted, line) in output.into_iter().chain(cached) {
-                (0..2).for_each(|half| line.store(wanted & exist[half], columns[half], &vectors[half]));
+                (0..2).for_each(|half| {
+                    line.store(wanted & exist[half], columns[half], &vectors[half])
+                });
             }
         }
     }
 
     /// The sine and the cosine of each of this thread's pairs.
-    fn angles<F: Real>(&self, source: Source, args: &RotationArgs<Traced>, wanted: Val<bool>, share: &Share, position: Val<u32>) -> Vec<[Val<F>; 2]> {
+    fn angles<F: Real>(
+        &self,
+        source: Source,
+        args: &RotationArgs<Traced>,
+        wanted: Val<bool>,
+        share: &Share,
+        position: Val<u32>,
+    ) -> Vec<[Val<F>; 2]> {
         let first = share.item * self.width;
-        let load = |table: usize, format, row| args.angles[table].line(format, [row]).load(wanted, first, self.width);
+        let load = |table: usize, format, row| {
+            args.angles[table].line(format, [row]).load(wanted, first, self.width)
+        };
         match source {
             Source::Tables(formats) => {
                 let [cos, sin] = [0, 1].map(|table| load(table, formats[table], share.token));
@@ -209,8 +244,12 @@ impl RotationKernel {
             }
             Source::Turns => {
                 let turns = args.angles[0].start.cast::<u32>() + first * 2;
-                let words = |pair: u32| [0, 1].map(|word| (turns + (2 * pair + word)).load_if(wanted, 0u32));
-                (0..self.width).map(|pair| sine_and_cosine(position, words(pair)).map(Val::cast)).collect()
+                let words = |pair: u32| {
+                    [0, 1].map(|word| (turns + (2 * pair + word)).load_if(wanted, 0u32))
+                };
+                (0..self.width)
+                    .map(|pair| sine_and_cosine(position, words(pair)).map(Val::cast))
+                    .collect()
             }
         }
     }

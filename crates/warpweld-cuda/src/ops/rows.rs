@@ -35,7 +35,12 @@ pub fn queue(queue: &mut Queue, op: &Rows, outputs: &[Tensor]) -> Result<()> {
 }
 
 /// `views` are the inputs and then the outputs. If `wide`, it computes in f64.
-pub fn queue_views(queue: &mut Queue, (formula, constants): (&Formula, &[f64]), mut views: ArrayVec<View, MOST_TENSORS>, wide: bool) -> Result<()> {
+pub fn queue_views(
+    queue: &mut Queue,
+    (formula, constants): (&Formula, &[f64]),
+    mut views: ArrayVec<View, MOST_TENSORS>,
+    wide: bool,
+) -> Result<()> {
     let means = formula.means().count();
     flatten(&mut views, means == 0)?;
     let mut kernel = RowKernel::choose(formula, &views, wide, queue.multiprocessors());
@@ -51,7 +56,10 @@ pub fn queue_views(queue: &mut Queue, (formula, constants): (&Formula, &[f64]), 
         ..Default::default()
     };
     args.tensors.iter_mut().zip(&views).for_each(|(tensor, view)| *tensor = view.strided());
-    args.constants.iter_mut().zip(constants).for_each(|(bits, &value)| *bits = parameter(value, wide));
+    args.constants
+        .iter_mut()
+        .zip(constants)
+        .for_each(|(bits, &value)| *bits = parameter(value, wide));
     let blocks = rows.div_ceil(kernel.block_rows() as usize) * pieces;
     if kernel.cut && means > 0 {
         let [sums] = queue.scratch([(DType::F64, &[means, rows, pieces])])?;
@@ -68,12 +76,18 @@ pub fn queue_views(queue: &mut Queue, (formula, constants): (&Formula, &[f64]), 
 /// Gives the views one axis of rows if all allow it, and then none if `may_join` and all allow that.
 fn flatten(views: &mut [View], may_join: bool) -> Result<()> {
     let shape = views[0].layout.shape;
-    let Some(strides) = views.iter().map(|view| view.layout.row_stride()).collect::<Option<ArrayVec<_, MOST_TENSORS>>>() else {
+    let Some(strides) = views
+        .iter()
+        .map(|view| view.layout.row_stride())
+        .collect::<Option<ArrayVec<_, MOST_TENSORS>>>()
+    else {
         return Ok(());
     };
-    let adjoin = |(view, &stride): (&View, &usize)| stride == view.layout.strides[3] * shape.columns();
+    let adjoin =
+        |(view, &stride): (&View, &usize)| stride == view.layout.strides[3] * shape.columns();
     let joins = may_join && views.iter().zip(&strides).all(adjoin);
-    let shape = Shape::new(&if joins { [1, shape.count()] } else { [shape.rows(), shape.columns()] })?;
+    let shape =
+        Shape::new(&if joins { [1, shape.count()] } else { [shape.rows(), shape.columns()] })?;
     for (view, stride) in views.iter_mut().zip(strides) {
         view.layout.shape = shape;
         view.layout.strides[..3].copy_from_slice(&[0, 0, if joins { 0 } else { stride }]);
@@ -103,33 +117,65 @@ struct RowKernel {
 
 impl RowKernel {
     fn choose(formula: &Formula, views: &[View], wide: bool, multiprocessors: usize) -> Self {
-        let (shape, inputs) = (views[0].layout.shape, &views[..views.len() - formula.outputs().len()]);
-        let width = views.iter().filter(|view| view.layout.strides[3] != 0).map(|view| widest(view.dtype, shape.columns())).min().unwrap_or(1);
+        let (shape, inputs) =
+            (views[0].layout.shape, &views[..views.len() - formula.outputs().len()]);
+        let width = views
+            .iter()
+            .filter(|view| view.layout.strides[3] != 0)
+            .map(|view| widest(view.dtype, shape.columns()))
+            .min()
+            .unwrap_or(1);
         let items = shape.columns() / width as usize;
-        let set = |holds: &dyn Fn(&View) -> bool| (0..inputs.len()).fold(0, |set, i| set | u8::from(holds(&inputs[i])) << i);
+        let set = |holds: &dyn Fn(&View) -> bool| {
+            (0..inputs.len()).fold(0, |set, i| set | u8::from(holds(&inputs[i])) << i)
+        };
         let words = |set: u8| {
             let members = inputs.iter().enumerate().filter(|(index, _)| set >> index & 1 != 0);
-            members.map(|(_, view)| (width * view.dtype.bytes() as u32).div_ceil(4)).sum::<u32>().max(1)
+            members
+                .map(|(_, view)| (width * view.dtype.bytes() as u32).div_ceil(4))
+                .sum::<u32>()
+                .max(1)
         };
         // Weights come from a cache, so they need no head start. All else is streamed.
-        let (all, streamed) = (set(&|_| true), set(&|view| shape.rows() == 1 || view.layout.strides[..3] != [0; 3]));
+        let (all, streamed) =
+            (set(&|_| true), set(&|view| shape.rows() == 1 || view.layout.strides[..3] != [0; 3]));
         let summed = formula.needed_by(formula.means().map(|(_, of)| of)) as u8 & all;
 
         // With little work, latency is all that counts, and each thread takes as little as it can.
-        let is_little = shape.rows() * items <= multiprocessors * crate::tune("R_LITTLE", 1024) as usize;
-        let usual = if is_little { crate::tune("R_FEW", 1) } else { (crate::tune("R_WORDS", USUAL_WORDS) / words(streamed)).clamp(1, 8) };
+        let is_little =
+            shape.rows() * items <= multiprocessors * crate::tune("R_LITTLE", 1024) as usize;
+        let usual = if is_little {
+            crate::tune("R_FEW", 1)
+        } else {
+            (crate::tune("R_WORDS", USUAL_WORDS) / words(streamed)).clamp(1, 8)
+        };
         let wanted = items.div_ceil(usual as usize);
         let most = if wide { 512 } else { 1024 };
-        let mut threads = GROUP_THREADS.into_iter().find(|&threads| threads as usize >= wanted).map_or(most, |threads| threads.min(most));
+        let mut threads = GROUP_THREADS
+            .into_iter()
+            .find(|&threads| threads as usize >= wanted)
+            .map_or(most, |threads| threads.min(most));
         let whole = items.div_ceil(threads as usize);
         let has_means = formula.means().next().is_some();
-        let cut = if has_means { whole > (MOST_WORDS / words(summed)).min(16) as usize } else { threads > BLOCK_THREADS };
+        let cut = if has_means {
+            whole > (MOST_WORDS / words(summed)).min(16) as usize
+        } else {
+            threads > BLOCK_THREADS
+        };
         let mut vectors = whole as u32;
         if cut {
-            (threads, vectors) = if has_means { (4 * BLOCK_THREADS, usual.max(2)) } else { (crate::tune("R_PIECE", BLOCK_THREADS), usual) };
+            (threads, vectors) = if has_means {
+                (4 * BLOCK_THREADS, usual.max(2))
+            } else {
+                (crate::tune("R_PIECE", BLOCK_THREADS), usual)
+            };
         }
         let fits = |set: &u8| vectors * words(*set) <= MOST_WORDS - 8;
-        let held = [if is_little || !has_means { all } else { streamed }, streamed].into_iter().find(fits).unwrap_or(0) | summed;
+        let held = [if is_little || !has_means { all } else { streamed }, streamed]
+            .into_iter()
+            .find(fits)
+            .unwrap_or(0)
+            | summed;
         Self {
             formula: formula.clone(),
             formats: views.iter().map(|view| view.format(width)).collect(),
@@ -195,17 +241,23 @@ struct Piece<'a> {
 impl<'a> Piece<'a> {
     fn locate(kernel: &'a RowKernel, args: &'a RowArgs<Traced>) -> Self {
         let (block, mut thread) = (block_index(Axis::X), thread_index());
-        let (mut row, number) = if kernel.cut { (block / args.pieces, block % args.pieces) } else { (block, 0.into()) };
+        let (mut row, number) =
+            if kernel.cut { (block / args.pieces, block % args.pieces) } else { (block, 0.into()) };
         let first = number.mul_wide(kernel.piece_columns());
-        let mut columns = (args.columns - first).min(u64::from(kernel.piece_columns())).cast::<u32>();
+        let mut columns =
+            (args.columns - first).min(u64::from(kernel.piece_columns())).cast::<u32>();
         if kernel.block_rows() > 1 {
-            (row, thread) = (row * kernel.block_rows() + thread / kernel.threads, thread % kernel.threads);
+            (row, thread) =
+                (row * kernel.block_rows() + thread / kernel.threads, thread % kernel.threads);
             columns = select(row.lt(args.rows), columns, 0u32);
         }
         let [middle, inner] = args.sizes;
-        let index = kernel.nested.then(|| [row / inner / middle, row / inner % middle, row % inner]);
+        let index =
+            kernel.nested.then(|| [row / inner / middle, row / inner % middle, row % inner]);
         let line = |(tensor, &format): (&Strided<Traced>, &Format)| {
-            index.map_or_else(|| tensor.line(format, [row]), |index| tensor.line(format, index)).skip(first)
+            index
+                .map_or_else(|| tensor.line(format, [row]), |index| tensor.line(format, index))
+                .skip(first)
         };
         let column = thread * kernel.width;
         let places = (0..kernel.vectors).map(|turn| column + turn * kernel.threads * kernel.width);
@@ -221,20 +273,28 @@ impl<'a> Piece<'a> {
 
     fn emit<F: Real>(&self) {
         let (kernel, formula) = (self.kernel, &self.kernel.formula);
-        let mut stage = FormulaStage::new(formula, |index| F::from_parameter(self.args.constants[index]));
+        let mut stage =
+            FormulaStage::new(formula, |index| F::from_parameter(self.args.constants[index]));
         let (inputs, outputs) = self.lines.split_at(self.lines.len() - formula.outputs().len());
         let last_sum = kernel.stops_at.and_then(|mean| formula.means().nth(mean)).map(|(_, of)| of);
         let held = last_sum.map_or(kernel.held, |of| formula.needed_by([of]) as u8);
         let load = |vectors: &mut [Option<Vector>], set: u8, (has, column)| {
-            for (index, line) in inputs.iter().enumerate().filter(|(index, _)| set >> index & 1 != 0) {
+            for (index, line) in
+                inputs.iter().enumerate().filter(|(index, _)| set >> index & 1 != 0)
+            {
                 vectors[index] = Some(line.load(has, column, kernel.width));
             }
         };
-        let get = |vectors: &[Option<Vector>], input: usize, element| vectors[input].as_ref().expect("it is loaded").get::<F>(element);
+        let get = |vectors: &[Option<Vector>], input: usize, element| {
+            vectors[input].as_ref().expect("it is loaded").get::<F>(element)
+        };
 
         begin();
         let mut loaded = vec![vec![None; inputs.len()]; self.places.len()];
-        loaded.iter_mut().zip(&self.places).for_each(|(vectors, &place)| load(vectors, held, place));
+        loaded
+            .iter_mut()
+            .zip(&self.places)
+            .for_each(|(vectors, &place)| load(vectors, held, place));
         let mut scratch = SharedMemory::new();
         for (mean, (index, of)) in formula.means().enumerate() {
             let stops = kernel.stops_at == Some(mean);
@@ -242,7 +302,9 @@ impl<'a> Piece<'a> {
                 self.gather(mean)
             } else {
                 let sum = |(vectors, &(has, _)): (&Vec<_>, &(Val<bool>, _))| {
-                    let sum = stage.sum(of, kernel.width as usize, |input, element| get(vectors, input, element));
+                    let sum = stage.sum(of, kernel.width as usize, |input, element| {
+                        get(vectors, input, element)
+                    });
                     select(has, sum, Val::default())
                 };
                 loaded.iter().zip(&self.places).map(sum).reduce(|a, b| a + b).unwrap_or_default()
@@ -258,14 +320,19 @@ impl<'a> Piece<'a> {
         }
 
         // A store may alias any later load, so loads come in batches that registers can hold.
-        let batch = if kernel.vectors * kernel.width > 32 { 2 } else { 4 } * (8 / kernel.width as usize);
+        let batch =
+            if kernel.vectors * kernel.width > 32 { 2 } else { 4 } * (8 / kernel.width as usize);
         for (loaded, places) in loaded.chunks_mut(batch).zip(self.places.chunks(batch)) {
             loaded.iter_mut().zip(places).for_each(|(vectors, &place)| load(vectors, !held, place));
             for (vectors, &(has, column)) in loaded.iter().zip(places) {
                 let element = |element| stage.outputs(|input| get(vectors, input, element));
                 let results: Vec<_> = (0..kernel.width as usize).map(element).collect();
                 for (output, line) in outputs.iter().enumerate() {
-                    line.put(has, column, &results.iter().map(|all| all[output]).collect::<Vec<_>>());
+                    line.put(
+                        has,
+                        column,
+                        &results.iter().map(|all| all[output]).collect::<Vec<_>>(),
+                    );
                 }
             }
         }

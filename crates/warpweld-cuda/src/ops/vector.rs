@@ -22,7 +22,9 @@ impl Vector {
         let words = match dtype {
             DType::F16 => pairs.map(|(low, high)| Val::pack(low, high).bitcast()).collect(),
             DType::BF16 => pairs.map(|(low, high)| Val::pack_bf16(low, high)).collect(),
-            DType::F32 | DType::U32 => values.iter().map(|value| value.cast::<f32>().bitcast()).collect(),
+            DType::F32 | DType::U32 => {
+                values.iter().map(|value| value.cast::<f32>().bitcast()).collect()
+            }
             DType::F64 => {
                 let bits = values.iter().map(|value| value.cast::<f64>().bitcast::<u64>());
                 bits.flat_map(|bits| [bits.cast(), (bits >> 32).cast()]).collect()
@@ -38,7 +40,9 @@ impl Vector {
             DType::BF16 if index.is_multiple_of(2) => (words[0] << 16).bitcast::<f32>().cast(),
             DType::BF16 => (words[0] & 0xFFFF_0000u32).bitcast::<f32>().cast(),
             DType::F32 | DType::U32 => words[0].bitcast::<f32>().cast(),
-            DType::F64 => (words[1].cast::<u64>() << 32 | words[0].cast::<u64>()).bitcast::<f64>().cast(),
+            DType::F64 => {
+                (words[1].cast::<u64>() << 32 | words[0].cast::<u64>()).bitcast::<f64>().cast()
+            }
         }
     }
 
@@ -48,7 +52,10 @@ impl Vector {
 
     /// This vector where `condition` holds, and `other` elsewhere.
     pub fn or_else(mut self, condition: Val<bool>, other: &Self) -> Self {
-        self.words.iter_mut().zip(&other.words).for_each(|(word, &other)| *word = select(condition, *word, other));
+        self.words
+            .iter_mut()
+            .zip(&other.words)
+            .for_each(|(word, &other)| *word = select(condition, *word, other));
         self
     }
 }
@@ -86,7 +93,10 @@ impl Line {
             _ => self.places(first, width).flat_map(load).collect(),
         };
         if bytes == 2 && width > 1 {
-            words = words.chunks(2).map(|halves| halves[0].permute_bytes(halves[1], 0x5410u32)).collect();
+            words = words
+                .chunks(2)
+                .map(|halves| halves[0].permute_bytes(halves[1], 0x5410u32))
+                .collect();
         }
         Vector { dtype, width: width as usize, words }
     }
@@ -97,7 +107,9 @@ impl Line {
         for (index, at) in self.places(first, vector.width as u32).enumerate() {
             let words = &vector.words[index * bytes / 4..];
             match bytes {
-                2 => at.cast::<u16>().store_if(wanted, (words[0] >> (index as u32 % 2 * 16)).cast()),
+                2 => {
+                    at.cast::<u16>().store_if(wanted, (words[0] >> (index as u32 % 2 * 16)).cast())
+                }
                 4 => at.store_if(wanted, words[0]),
                 8 => at.store_n_if(wanted, [words[0], words[1]]),
                 _ => at.store_n_if(wanted, [words[0], words[1], words[2], words[3]]),

@@ -66,8 +66,11 @@ impl View {
     }
 
     /// The view that starts at `index`, with the same sizes.
-    pub fn from_index(self, index: [usize; 4]) -> Self {
-        Self { address: self.address + (self.layout.offset(index) * self.dtype.bytes()) as u64, ..self }
+    pub fn starting_at(self, index: [usize; 4]) -> Self {
+        Self {
+            address: self.address + (self.layout.offset(index) * self.dtype.bytes()) as u64,
+            ..self
+        }
     }
 
     /// The same strides with other sizes.
@@ -105,7 +108,8 @@ impl Strided<Traced> {
     /// The elements along the last axis, at an index of the up to three axes before it.
     pub fn line<const N: usize>(&self, format: Format, index: [Val<u32>; N]) -> Line {
         let steps = index.into_iter().zip(&self.strides[3 - N..]);
-        let start = steps.fold(self.start, |start, (index, &stride)| start + index.cast::<u64>() * stride);
+        let start =
+            steps.fold(self.start, |start, (index, &stride)| start + index.cast::<u64>() * stride);
         Line { start, stride_bytes: self.strides[3], format }
     }
 }

@@ -24,7 +24,13 @@ thread_local! {
 
 impl Gpu {
     /// Queues one launch of a grid that is not empty, and allocates nothing.
-    pub fn launch<A: Record>(&self, kernel: &Compiled<A>, grid: [u32; 3], argument: &A, start: Start) -> Result<()> {
+    pub fn launch<A: Record>(
+        &self,
+        kernel: &Compiled<A>,
+        grid: [u32; 3],
+        argument: &A,
+        start: Start,
+    ) -> Result<()> {
         let mut bytes = ARGUMENT.take();
         bytes.resize(A::BYTES, 0);
         argument.write_to(&mut bytes);
@@ -32,7 +38,8 @@ impl Gpu {
             kernel: kernel.kernel.clone(),
             grid,
             argument: bytes,
-            dependent: start == Start::Early && self.properties().target.has(Feature::DependentLaunch),
+            dependent: start == Start::Early
+                && self.properties().target.has(Feature::DependentLaunch),
             cooperative: start == Start::Together,
         })];
         let queued = self.device.run(&command);

@@ -83,7 +83,9 @@ impl Val<u32> {
             let [low, high] = [low, high].map(|value| round_to_bf16(value).cast::<u32>());
             return high << 16 | low;
         }
-        binary("cvt.rn.bf16x2.f32", high, low, |high, low| bytemuck::cast([low, high].map(bf16::from_f32)))
+        binary("cvt.rn.bf16x2.f32", high, low, |high, low| {
+            bytemuck::cast([low, high].map(bf16::from_f32))
+        })
     }
 }
 

@@ -118,8 +118,10 @@ pub fn mma_bf16(sums: [Var<f32>; 4], a: [Val<u32>; 4], b: [Val<u32>; 2]) {
             let mut sums = warp.read::<f32>(register);
             for (lane, sum) in sums.iter_mut().enumerate() {
                 for half in 0..2 {
-                    let (row, column) = (a[index / 2 + 2 * half][lane / 4], b[half][lane % 4 * 2 + index % 2]);
-                    *sum += row.iter().zip(column).map(|(a, b)| a.to_f32() * b.to_f32()).sum::<f32>();
+                    let (row, column) =
+                        (a[index / 2 + 2 * half][lane / 4], b[half][lane % 4 * 2 + index % 2]);
+                    *sum +=
+                        row.iter().zip(column).map(|(a, b)| a.to_f32() * b.to_f32()).sum::<f32>();
                 }
             }
             warp.write(register, sums);

@@ -14,9 +14,18 @@ use crate::stage::sum_lanes;
 const THREADS: u32 = 128;
 
 /// `views` are the input and the output.
-pub fn queue(queue: &mut Queue, streams: usize, convention: Convention, views: [View; 2]) -> Result<()> {
+pub fn queue(
+    queue: &mut Queue,
+    streams: usize,
+    convention: Convention,
+    views: [View; 2],
+) -> Result<()> {
     let tokens = views[0].sizes()[2];
-    let kernel = Balancing { formats: views.map(|view| view.format(1)), streams: streams as u32, convention };
+    let kernel = Balancing {
+        formats: views.map(|view| view.format(1)),
+        streams: streams as u32,
+        convention,
+    };
     let args = BalancingArgs { tensors: views.map(|view| view.strided()), tokens: tokens as u32 };
     queue.launch(&kernel, blocks_for(tokens * streams.next_power_of_two(), THREADS)?, &args)
 }
@@ -39,14 +48,24 @@ impl KernelSpec for Balancing {
         Kernel::build(entry("mhc_sinkhorn", target, THREADS, 128), |args: BalancingArgs<Traced>| {
             let (n, thread) = (self.streams, grid_thread());
             let (token, row) = (thread / self.lanes(), thread % self.lanes());
-            let (is_row, [from, to]) = (row.lt(n), [0, 1].map(|side| args.tensors[side].line(self.formats[side], [token])));
+            let (is_row, [from, to]) = (
+                row.lt(n),
+                [0, 1].map(|side| args.tensors[side].line(self.formats[side], [token])),
+            );
             let has = is_row & token.lt(args.tokens);
-            let columns: Vec<_> = [row, row + n].into_iter().chain((0..n).map(|column| (row + 2) * n + column)).collect();
+            let columns: Vec<_> = [row, row + n]
+                .into_iter()
+                .chain((0..n).map(|column| (row + 2) * n + column))
+                .collect();
             begin();
-            let mut values: Vec<Val<f32>> = columns.iter().map(|&column| from.get(has, column)).collect();
+            let mut values: Vec<Val<f32>> =
+                columns.iter().map(|&column| from.get(has, column)).collect();
             let logits = values.split_off(2);
             values.extend(self.balance(is_row, &logits));
-            columns.into_iter().zip(values).for_each(|(column, value)| to.put(has, column, &[value]));
+            columns
+                .into_iter()
+                .zip(values)
+                .for_each(|(column, value)| to.put(has, column, &[value]));
         })
     }
 }
@@ -59,16 +78,23 @@ impl Balancing {
 
     fn balance(&self, is_row: Val<bool>, logits: &[Val<f32>]) -> Vec<Val<f32>> {
         let epsilon = self.convention.epsilon() as f32;
-        let inverse = |sum: Val<f32>| if epsilon == 0.0 { sum } else { sum + epsilon }.recip_approx();
+        let inverse =
+            |sum: Val<f32>| if epsilon == 0.0 { sum } else { sum + epsilon }.recip_approx();
         let matrix: Vec<_> = self.softmax(is_row, logits).into_iter().map(Var::new).collect();
         let divide_columns = || {
-            let sums: Vec<_> = matrix.iter().map(|entry| sum_lanes(entry.get(), self.lanes())).collect();
-            matrix.iter().zip(sums).for_each(|(entry, sum)| entry.update(|entry| entry * inverse(sum)));
+            let sums: Vec<_> =
+                matrix.iter().map(|entry| sum_lanes(entry.get(), self.lanes())).collect();
+            matrix
+                .iter()
+                .zip(sums)
+                .for_each(|(entry, sum)| entry.update(|entry| entry * inverse(sum)));
         };
         divide_columns();
         for_range_rolled(1u32, SINKHORN_ROUNDS, 1u32, |_| {
-            let factor = inverse(total(&matrix.iter().map(|entry| entry.get()).collect::<Vec<_>>()));
-            let factor = if self.streams == self.lanes() { factor } else { select(is_row, factor, 0.0f32) };
+            let factor =
+                inverse(total(&matrix.iter().map(|entry| entry.get()).collect::<Vec<_>>()));
+            let factor =
+                if self.streams == self.lanes() { factor } else { select(is_row, factor, 0.0f32) };
             matrix.iter().for_each(|entry| entry.update(|entry| entry * factor));
             divide_columns();
         });
@@ -79,13 +105,18 @@ impl Balancing {
     /// it from underflowing, which the division that follows takes out again.
     fn softmax(&self, is_row: Val<bool>, logits: &[Val<f32>]) -> Vec<Val<f32>> {
         let top = logits.iter().copied().reduce(Val::max).unwrap_or_default();
-        let lower = |&logit: &Val<f32>| select(!is_row | (logit - top).lt(f32::MIN), f32::MIN, logit - top);
+        let lower =
+            |&logit: &Val<f32>| select(!is_row | (logit - top).lt(f32::MIN), f32::MIN, logit - top);
         let lowered: Vec<Val<f32>> = logits.iter().map(lower).collect();
-        let inverse = total(&lowered.iter().copied().map(<f32 as Real>::exp).collect::<Vec<_>>()).recip_approx();
+        let inverse = total(&lowered.iter().copied().map(<f32 as Real>::exp).collect::<Vec<_>>())
+            .recip_approx();
         let entry = |log: Val<f32>| match self.convention {
-            Convention::DeepSeekV4 => <f32 as Real>::exp(log).fma(inverse, self.convention.epsilon() as f32),
+            Convention::DeepSeekV4 => {
+                <f32 as Real>::exp(log).fma(inverse, self.convention.epsilon() as f32)
+            }
             Convention::Paper => {
-                let top = (0..self.lanes().ilog2()).fold(log, |top, bit| top.max(top.shuffle_xor(1u32 << bit)));
+                let top = (0..self.lanes().ilog2())
+                    .fold(log, |top, bit| top.max(top.shuffle_xor(1u32 << bit)));
                 <f32 as Real>::exp(log - top) * inverse
             }
         };

@@ -48,25 +48,41 @@ impl Gates<Traced> {
     }
 
     /// The coefficient of a column, and the token's RMS.
-    pub fn apply(&self, column: Val<u32>, bias: Val<f32>, [dot, squares]: [Val<f32>; 2]) -> [Val<f32>; 2] {
+    pub fn apply(
+        &self,
+        column: Val<u32>,
+        bias: Val<f32>,
+        [dot, squares]: [Val<f32>; 2],
+    ) -> [Val<f32>; 2] {
         let (is_pre, is_gate) = (column.lt(self.streams), column.lt(self.streams * 2));
-        let choose = |[pre, post, rest]: [Val<f32>; 3]| select(is_pre, pre, select::<f32>(is_gate, post, rest));
+        let choose = |[pre, post, rest]: [Val<f32>; 3]| {
+            select(is_pre, pre, select::<f32>(is_gate, post, rest))
+        };
         let rms = squares.fma(self.inverse_depth, self.eps).sqrt();
-        let z = select(rms.eq(0.0f32), bias, (choose(self.alphas) * dot).fma(rms.recip_approx(), bias));
+        let z =
+            select(rms.eq(0.0f32), bias, (choose(self.alphas) * dot).fma(rms.recip_approx(), bias));
         let gate = f32::sigmoid(z);
         [choose([gate + self.epsilon, gate + gate, z]), rms]
     }
 }
 
 /// `dots` is `[S, T, L]` and `squares` is `[S, T]`.
-pub fn queue(queue: &mut Queue, op: &Coefficients, [dots, squares]: [View; 2], y: View, rms: Option<View>) -> Result<()> {
-    let ([_, splits, tokens, columns], views) = (dots.sizes(), [dots, squares, y, rms.unwrap_or(y)]);
+pub fn queue(
+    queue: &mut Queue,
+    op: &Coefficients,
+    [dots, squares]: [View; 2],
+    y: View,
+    rms: Option<View>,
+) -> Result<()> {
+    let ([_, splits, tokens, columns], views) =
+        (dots.sizes(), [dots, squares, y, rms.unwrap_or(y)]);
     let args = GateArgs {
         gates: Gates::new(op),
         tensors: views.map(|view| view.strided()),
         sizes: [splits, tokens, columns].map(|size| size as u32),
     };
-    let kernel = GateKernel { formats: views.map(|view| view.format(1)), writes_rms: rms.is_some() };
+    let kernel =
+        GateKernel { formats: views.map(|view| view.format(1)), writes_rms: rms.is_some() };
     queue.launch(&kernel, blocks_for(tokens * columns, THREADS)?, &args)
 }
 
@@ -93,7 +109,10 @@ impl KernelSpec for GateKernel {
             for_range_rolled(0u32, splits, SPLITS_IN_FLIGHT, |first| {
                 let load = |later: u32| -> [Val<f32>; 2] {
                     let (split, has) = (first + later, has & (first + later).lt(splits));
-                    [dots.line(self.formats[0], [split, token]).get(has, column), squares.line(self.formats[1], [split]).get(has, token)]
+                    [
+                        dots.line(self.formats[0], [split, token]).get(has, column),
+                        squares.line(self.formats[1], [split]).get(has, token),
+                    ]
                 };
                 for terms in (0..SPLITS_IN_FLIGHT).map(load).collect::<Vec<_>>() {
                     sums.iter().zip(terms).for_each(|(sum, term)| sum.update(|sum| sum + term));

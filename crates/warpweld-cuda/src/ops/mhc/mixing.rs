@@ -14,7 +14,12 @@ const THREADS: u32 = 128;
 const HELD_VALUES: usize = 32;
 
 /// With `sublayer` it gives the next streams, and without it the sublayer's input.
-pub fn queue(queue: &mut Queue, convention: Convention, [streams, y, output]: [View; 3], sublayer: Option<View>) -> Result<()> {
+pub fn queue(
+    queue: &mut Queue,
+    convention: Convention,
+    [streams, y, output]: [View; 3],
+    sublayer: Option<View>,
+) -> Result<()> {
     let [_, tokens, n, columns] = streams.sizes();
     let width = widest(streams.dtype, columns | (HELD_VALUES / n.next_power_of_two()));
     let kernel = MixingKernel {
@@ -37,7 +42,9 @@ pub fn queue(queue: &mut Queue, convention: Convention, [streams, y, output]: [V
 pub fn weigh(vectors: &[Vector], weights: &[Val<f32>]) -> Vec<Val<f32>> {
     let sum = |at| {
         let terms = vectors.iter().zip(weights).skip(1);
-        terms.fold(vectors[0].get::<f32>(at) * weights[0], |sum, (vector, &weight)| weight.fma(vector.get::<f32>(at), sum))
+        terms.fold(vectors[0].get::<f32>(at) * weights[0], |sum, (vector, &weight)| {
+            weight.fma(vector.get::<f32>(at), sum)
+        })
     };
     (0..vectors[0].width).map(sum).collect()
 }
@@ -59,32 +66,50 @@ impl KernelSpec for MixingKernel {
     type Args = MixingArgs;
 
     fn build(&self, target: Target) -> Kernel {
-        Kernel::build(entry("mhc_mixing", target, THREADS, crate::tune("MIX_REGS", 96)), |args: MixingArgs<Traced>| {
-            let (thread, n, [streams, y, output, sublayer]) = (grid_thread(), self.streams, args.tensors);
-            let (token, column) = (thread / args.token_threads, thread % args.token_threads * self.width);
-            let all = Val::from(true);
-            begin();
-            when(token.lt(args.tokens), || {
-                let stream = |j: usize| streams.line(self.formats[0], [token, (j as u32).into()]);
-                let lines = (0..n).map(stream).chain(self.sublayer.map(|format| sublayer.line(format, [token])));
-                let vectors: Vec<_> = lines.map(|line| line.load(all, column, self.width)).collect();
-                let y = y.line(self.formats[1], [token]);
-                let coefficient = |index: usize| y.get::<f32>(all, index as u32);
-                if self.sublayer.is_none() {
-                    let pre: Vec<_> = (0..n).map(coefficient).collect();
-                    return output.line(self.formats[2], [token]).put(all, column, &weigh(&vectors, &pre));
-                }
-                let weights = |to: usize| -> (u32, Vec<_>) {
-                    let mixed = (0..n).map(|from| self.convention.column(n, [to, from]));
-                    (to as u32, mixed.chain([n + to]).map(coefficient).collect())
-                };
-                // A store may alias any later load, so several outputs' weights are loaded at once.
-                for batch in (0..n).collect::<Vec<_>>().chunks(16usize.div_ceil(n)) {
-                    for (to, weights) in batch.iter().copied().map(weights).collect::<Vec<_>>() {
-                        output.line(self.formats[2], [token, to.into()]).put(all, column, &weigh(&vectors, &weights));
+        Kernel::build(
+            entry("mhc_mixing", target, THREADS, crate::tune("MIX_REGS", 96)),
+            |args: MixingArgs<Traced>| {
+                let (thread, n, [streams, y, output, sublayer]) =
+                    (grid_thread(), self.streams, args.tensors);
+                let (token, column) =
+                    (thread / args.token_threads, thread % args.token_threads * self.width);
+                let all = Val::from(true);
+                begin();
+                when(token.lt(args.tokens), || {
+                    let stream =
+                        |j: usize| streams.line(self.formats[0], [token, (j as u32).into()]);
+                    let lines = (0..n)
+                        .map(stream)
+                        .chain(self.sublayer.map(|format| sublayer.line(format, [token])));
+                    let vectors: Vec<_> =
+                        lines.map(|line| line.load(all, column, self.width)).collect();
+                    let y = y.line(self.formats[1], [token]);
+                    let coefficient = |index: usize| y.get::<f32>(all, index as u32);
+                    if self.sublayer.is_none() {
+                        let pre: Vec<_> = (0..n).map(coefficient).collect();
+                        return output.line(self.formats[2], [token]).put(
+                            all,
+                            column,
+                            &weigh(&vectors, &pre),
+                        );
                     }
-                }
-            });
-        })
+                    let weights = |to: usize| -> (u32, Vec<_>) {
+                        let mixed = (0..n).map(|from| self.convention.column(n, [to, from]));
+                        (to as u32, mixed.chain([n + to]).map(coefficient).collect())
+                    };
+                    // A store may alias any later load, so several outputs' weights are loaded at once.
+                    for batch in (0..n).collect::<Vec<_>>().chunks(16usize.div_ceil(n)) {
+                        for (to, weights) in batch.iter().copied().map(weights).collect::<Vec<_>>()
+                        {
+                            output.line(self.formats[2], [token, to.into()]).put(
+                                all,
+                                column,
+                                &weigh(&vectors, &weights),
+                            );
+                        }
+                    }
+                });
+            },
+        )
     }
 }

@@ -28,28 +28,39 @@ pub fn partials(queue: &mut Queue, op: &Partials, outputs: &[Tensor]) -> Result<
 
 fn dots(queue: &mut Queue, op: &Partials, [output, squares]: [View; 2]) -> Result<()> {
     let weights = [View::from(&op.weight).swap(2, 3)].into_iter().collect();
-    Dots { input: (&op.input).into(), norm: None, weights, output, squares: Some(squares) }.queue(queue)
+    Dots { input: (&op.input).into(), norm: None, weights, output, squares: Some(squares) }
+        .queue(queue)
 }
 
 pub fn coefficients(queue: &mut Queue, op: &Coefficients, outputs: &[Tensor]) -> Result<()> {
     let [first, last] = [&outputs[0], &outputs[outputs.len() - 1]].map(View::from);
     let source = match &op.sums {
-        Sums::Given { dots, squares, .. } => return gates::queue(queue, op, [dots, squares].map(View::from), first, Some(last)),
+        Sums::Given { dots, squares, .. } => {
+            return gates::queue(queue, op, [dots, squares].map(View::from), first, Some(last));
+        }
         Sums::Fresh(source) => source,
     };
     let [tokens, depth, columns] = op.sizes();
     let streams = streams_of(&source.input, op.streams)?;
     let read = (op.goal != Goal::Logits).then_some(last);
-    let sweep = streams.and_then(|streams| Sweep::choose(queue, op, streams, View::from(&source.weight).swap(2, 3), read));
+    let sweep = streams.and_then(|streams| {
+        Sweep::choose(queue, op, streams, View::from(&source.weight).swap(2, 3), read)
+    });
     let idle = (queue.multiprocessors() * 8).div_ceil(tokens);
-    let splits = sweep.as_ref().map_or(depth.div_ceil(SPLIT_COLUMNS).min(idle).min(MOST_SPLITS), Sweep::splits);
+    let splits = sweep
+        .as_ref()
+        .map_or(depth.div_ceil(SPLIT_COLUMNS).min(idle).min(MOST_SPLITS), Sweep::splits);
     let [rows, pre] = queue.scratch([
         (DType::F32, &[splits, tokens, sweep::row_floats(columns)]),
         (DType::F32, &[if op.goal == Goal::Head { tokens } else { 0 }, columns]),
     ])?;
     let mut squares = rows.resized(Shape::new(&[splits, tokens])?);
     squares.layout.strides = [0, 0, rows.layout.strides[1], rows.layout.strides[2]];
-    let sums = [rows.from_index([0, 0, 0, sweep::FIRST_DOT]).resized(Shape::new(&[splits, tokens, columns])?), squares];
+    let sums = [
+        rows.starting_at([0, 0, 0, sweep::FIRST_DOT])
+            .resized(Shape::new(&[splits, tokens, columns])?),
+        squares,
+    ];
     match &sweep {
         Some(sweep) => sweep.queue(queue, rows)?,
         None => dots(queue, source, sums)?,

@@ -49,10 +49,18 @@ pub struct Sweep {
 
 impl Sweep {
     /// `None` if the call or the device does not suit it. `weights` is `[L, K]`.
-    pub fn choose(queue: &Queue, op: &Coefficients, streams: View, weights: View, read: Option<View>) -> Option<Self> {
-        let ([_, tokens, n, columns], outputs, device) = (streams.sizes(), op.sizes()[2], queue.gpu.properties());
+    pub fn choose(
+        queue: &Queue,
+        op: &Coefficients,
+        streams: View,
+        weights: View,
+        read: Option<View>,
+    ) -> Option<Self> {
+        let ([_, tokens, n, columns], outputs, device) =
+            (streams.sizes(), op.sizes()[2], queue.gpu.properties());
         let splits = columns.div_ceil(BLOCK_COLUMNS as usize);
-        let is_halves = streams.dtype == DType::BF16 || streams.dtype == DType::F16 && weights.dtype == DType::F16;
+        let is_halves = streams.dtype == DType::BF16
+            || streams.dtype == DType::F16 && weights.dtype == DType::F16;
         let suits = is_halves
             && device.target.has(Feature::Bf16Product)
             && streams.format(WIDTH).access == Access::Runs(WIDTH)
@@ -70,9 +78,12 @@ impl Sweep {
             gathers: (splits as u32).div_ceil(GATHERERS),
             slots: 0,
         };
-        let ring_bytes = (device.shared_bytes_per_block as u32).checked_sub(kernel.scratch_floats() * 4)?;
+        let ring_bytes =
+            (device.shared_bytes_per_block as u32).checked_sub(kernel.scratch_floats() * 4)?;
         kernel.slots = (ring_bytes / (kernel.slot_words() * 4)).min(crate::tune("SWEEP_SLOTS", 6));
-        kernel.output = read.filter(|_| kernel.slots >= 3 && crate::tune("SWEEP_READS", 1) == 1).map(|view| view.format(WIDTH));
+        kernel.output = read
+            .filter(|_| kernel.slots >= 3 && crate::tune("SWEEP_READS", 1) == 1)
+            .map(|view| view.format(WIDTH));
         let args = SweepArgs {
             tensors: [streams, weights, read.unwrap_or(streams)].map(|view| view.strided()),
             gates: Gates::new(op),
@@ -97,13 +108,26 @@ impl Sweep {
 
     /// `rows` is dense `[splits, tokens, row_floats]`.
     pub fn queue(&self, queue: &mut Queue, rows: View) -> Result<()> {
-        let (args, tokens) = (SweepArgs { rows: Address::new(rows.address), ..self.args }, self.args.tokens as usize);
-        let crews = (queue.multiprocessors() / self.splits()).min(tokens.div_ceil(TILE_TOKENS as usize));
+        let (args, tokens) = (
+            SweepArgs { rows: Address::new(rows.address), ..self.args },
+            self.args.tokens as usize,
+        );
+        let crews =
+            (queue.multiprocessors() / self.splits()).min(tokens.div_ceil(TILE_TOKENS as usize));
         if !self.reads() {
             return queue.launch(&self.kernel, crews * self.splits(), &args);
         }
-        queue.launch(&Unpublish(self.kernel.row_floats), blocks_for(2 * self.splits() * tokens, THREADS)?, &args)?;
-        queue.start(&queue.gpu.compile(&self.kernel)?, crews * self.splits(), &args, Start::Together)
+        queue.launch(
+            &Unpublish(self.kernel.row_floats),
+            blocks_for(2 * self.splits() * tokens, THREADS)?,
+            &args,
+        )?;
+        queue.start(
+            &queue.gpu.compile(&self.kernel)?,
+            crews * self.splits(),
+            &args,
+            Start::Together,
+        )
     }
 }
 
@@ -171,17 +195,24 @@ impl KernelSpec for SweepKernel {
 
     fn build(&self, target: Target) -> Kernel {
         Kernel::build(Entry::new("mhc_sweep", target, THREADS), |args: SweepArgs<Traced>| {
-            let (team, block, mut shared) = (Team::first(WARPS), block_index(Axis::X), SharedMemory::new());
-            let (crew, split, crews) = (block / args.splits, block % args.splits, grid_blocks(Axis::X) / args.splits);
+            let (team, block, mut shared) =
+                (Team::first(WARPS), block_index(Axis::X), SharedMemory::new());
+            let (crew, split, crews) =
+                (block / args.splits, block % args.splits, grid_blocks(Axis::X) / args.splits);
             let ring = shared.allocate::<u32>(self.slots * self.slot_words()) + team.thread * 4;
             let warp_rows = shared.allocate(self.scratch_floats());
             let pre = warp_rows + WARPS * TILE_TOKENS * self.row_floats;
             let column = split * BLOCK_COLUMNS + (team.warp * 4 + team.lane % 4) * WIDTH;
-            let block = Block { kernel: self, args: &args, team, split, column, ring, warp_rows, pre };
+            let block =
+                Block { kernel: self, args: &args, team, split, column, ring, warp_rows, pre };
             // Turns before a crew's first tile wrap around, so like those after its last they have no tokens.
             let turns = (args.tokens.div_ceil(TILE_TOKENS) - crew).div_ceil(crews);
             let tile = |turn: Val<u32>| Tile {
-                first_token: select(turn.lt(turns), (turn * crews + crew) * TILE_TOKENS, args.tokens),
+                first_token: select(
+                    turn.lt(turns),
+                    (turn * crews + crew) * TILE_TOKENS,
+                    args.tokens,
+                ),
                 slot: turn % self.slots,
             };
             let (lag, lead) = (self.lag(), self.slots - self.lag());
@@ -244,8 +275,14 @@ impl Block<'_> {
         let format = Format { dtype: self.kernel.dtype, access: Access::Runs(WIDTH) };
         for (half, token) in self.rows().map(|row| tile.first_token + row).into_iter().enumerate() {
             for stream in 0..self.kernel.streams {
-                let from = self.args.tensors[0].line(format, [token, stream.into()]).skip(self.column.cast());
-                copy_async_or_zero(self.place(tile, half, stream), from.start.cast(), self.has(token));
+                let from = self.args.tensors[0]
+                    .line(format, [token, stream.into()])
+                    .skip(self.column.cast());
+                copy_async_or_zero(
+                    self.place(tile, half, stream),
+                    from.start.cast(),
+                    self.has(token),
+                );
             }
         }
         commit_copies();
@@ -253,8 +290,11 @@ impl Block<'_> {
 
     /// Each stream's vector of one of this thread's tokens.
     fn vectors(&self, tile: Tile, half: usize) -> Vec<Vector> {
-        let words = (0..self.kernel.streams).map(|stream| self.place(tile, half, stream).load_n::<4>().into());
-        words.map(|words| Vector { dtype: self.kernel.dtype, width: WIDTH as usize, words }).collect()
+        let words = (0..self.kernel.streams)
+            .map(|stream| self.place(tile, half, stream).load_n::<4>().into());
+        words
+            .map(|words| Vector { dtype: self.kernel.dtype, width: WIDTH as usize, words })
+            .collect()
     }
 
     /// For each eight outputs and each stream, this thread's weights as halves that add up to them.
@@ -262,22 +302,31 @@ impl Block<'_> {
         let Self { kernel, args, .. } = *self;
         let terms = |output: Val<u32>, stream: u32| {
             let has = output.lt(args.outputs) & self.column.lt(args.columns);
-            let exact = args.tensors[1].line(kernel.weights, [output]).load(has, args.columns * stream + self.column, WIDTH);
+            let exact = args.tensors[1].line(kernel.weights, [output]).load(
+                has,
+                args.columns * stream + self.column,
+                WIDTH,
+            );
             if exact.dtype == kernel.dtype {
                 return vec![exact];
             }
             let rough = Vector::of(kernel.dtype, &exact.values::<f32>());
-            let rest: Vec<_> = (0..exact.width).map(|at| exact.get::<f32>(at) - rough.get::<f32>(at)).collect();
+            let rest: Vec<_> =
+                (0..exact.width).map(|at| exact.get::<f32>(at) - rough.get::<f32>(at)).collect();
             vec![rough, Vector::of(kernel.dtype, &rest)]
         };
         let outputs = (0..kernel.row_floats / 8).map(|eighth| self.team.lane / 4 + eighth * 8);
-        outputs.map(|output| (0..kernel.streams).map(|stream| terms(output, stream)).collect()).collect()
+        outputs
+            .map(|output| (0..kernel.streams).map(|stream| terms(output, stream)).collect())
+            .collect()
     }
 
     /// Leaves this warp's rows for a tile in shared memory.
     fn multiply(&self, tile: Tile, weights: &[Vec<Vec<Vector>>]) {
         let (tokens, quad) = ([0, 1].map(|half| self.vectors(tile, half)), self.team.lane % 4);
-        let rows = self.rows().map(|row| self.warp_rows + (self.team.warp * TILE_TOKENS + row) * self.kernel.row_floats);
+        let rows = self.rows().map(|row| {
+            self.warp_rows + (self.team.warp * TILE_TOKENS + row) * self.kernel.row_floats
+        });
         for (weights, first) in weights.iter().zip((FIRST_DOT as u32..).step_by(8)) {
             let sums = Var::array(0.0f32);
             for (stream, terms) in weights.iter().enumerate() {
@@ -296,7 +345,9 @@ impl Block<'_> {
             }
         }
         for (row, vectors) in rows.into_iter().zip(&tokens) {
-            let squares = |vector: &Vector| vector.values::<f32>().into_iter().fold(Val::default(), |sum, x| x.fma(x, sum));
+            let squares = |vector: &Vector| {
+                vector.values::<f32>().into_iter().fold(Val::default(), |sum, x| x.fma(x, sum))
+            };
             let own = vectors.iter().map(squares).reduce(|a, b| a + b).unwrap_or_default();
             (row + quad).store(select(quad.eq(0), sum_lanes(own, 4), 0.0f32));
         }
@@ -312,8 +363,11 @@ impl Block<'_> {
         let (first, row_floats) = (self.team.thread * 4, self.kernel.row_floats);
         let row = first / row_floats;
         when(row.lt(TILE_TOKENS) & (tile.first_token + row).lt(self.args.tokens), || {
-            let fours = (0..WARPS).map(|warp| (self.warp_rows + first + warp * TILE_TOKENS * row_floats).load_n::<4>());
-            let sums = fours.reduce(|a, b| std::array::from_fn(|at| a[at] + b[at])).unwrap_or_default();
+            let fours = (0..WARPS).map(|warp| {
+                (self.warp_rows + first + warp * TILE_TOKENS * row_floats).load_n::<4>()
+            });
+            let sums =
+                fours.reduce(|a, b| std::array::from_fn(|at| a[at] + b[at])).unwrap_or_default();
             Handoff::Poll.write(true, self.published(self.split, tile.first_token) + first, sums);
         });
     }
@@ -324,7 +378,10 @@ impl Block<'_> {
         let token = tile.first_token + row;
         let places = (0..self.kernel.gathers).flat_map(|turn| {
             let split = gatherer + turn * GATHERERS;
-            let (has, row) = (split.lt(self.args.splits) & token.lt(self.args.tokens), self.published(split, token));
+            let (has, row) = (
+                split.lt(self.args.splits) & token.lt(self.args.tokens),
+                self.published(split, token),
+            );
             [(has, row), (has, row + FIRST_DOT)]
         });
         let fours = Handoff::Poll.read::<f32, 4>(&places.collect::<Vec<_>>());
@@ -335,7 +392,8 @@ impl Block<'_> {
         let pick = |dot, stream: u32| select(gatherer.eq(stream), total(1, stream as usize), dot);
         let dot = (1..self.kernel.streams).fold(total(1, 0), pick);
         let [pre, _] = self.args.gates.apply(gatherer, bias, [dot, total(0, 0)]);
-        (self.pre + (row * MOST_STREAMS as u32 + gatherer)).store_if(gatherer.lt(MOST_STREAMS as u32), pre);
+        (self.pre + (row * MOST_STREAMS as u32 + gatherer))
+            .store_if(gatherer.lt(MOST_STREAMS as u32), pre);
     }
 
     /// Weighs this thread's columns of a tile.

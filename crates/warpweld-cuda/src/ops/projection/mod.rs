@@ -38,7 +38,8 @@ const MOST_VALUES: usize = 1 << 27;
 pub fn queue(queue: &mut Queue, op: &Projection, output: &Tensor) -> Result<()> {
     let (input, output) = (View::from(&op.input), View::from(output));
     let norm = op.norm.as_ref().map(|(weight, eps)| (View::from(weight), *eps));
-    let plain: Option<ArrayVec<View, 2>> = op.matrices().map(|matrix| matrix.packed::<Packed>().plain).collect();
+    let plain: Option<ArrayVec<View, 2>> =
+        op.matrices().map(|matrix| matrix.packed::<Packed>().plain).collect();
     if let Some(weights) = plain {
         return Dots { input, norm, weights, output, squares: None }.queue(queue);
     }
@@ -49,19 +50,37 @@ pub fn queue(queue: &mut Queue, op: &Projection, output: &Tensor) -> Result<()> 
     let side = outputs.max(op.matrix.columns()).next_power_of_two();
     let most = (MOST_VALUES / side).clamp(Gemm::MOST_PATCH_TOKENS as usize, MOST_TOKENS);
     (0..tokens).step_by(most).try_for_each(|first| {
-        let [input, output] = [input, output].map(|view| view.from_index([0, 0, first, 0]));
+        let [input, output] = [input, output].map(|view| view.starting_at([0, 0, first, 0]));
         queue_tokens(queue, op, Scaling::new(input, norm), most.min(tokens - first), output)
     })
 }
 
-fn queue_tokens(queue: &mut Queue, op: &Projection, (scaling, source): (Scaling, ScalingArgs), tokens: usize, output: View) -> Result<()> {
+fn queue_tokens(
+    queue: &mut Queue,
+    op: &Projection,
+    (scaling, source): (Scaling, ScalingArgs),
+    tokens: usize,
+    output: View,
+) -> Result<()> {
     let start = |matrix: &Matrix| matrix.packed::<Packed>().start;
-    let weights = [start(&op.matrix), op.up.as_ref().map(start).unwrap_or_default(), Address::default()];
-    let mut product = ProductArgs { weights, operand_unit: 1.0, tokens: tokens as u32, ..Default::default() };
-    let request = Request { up: op.up.as_ref().map(Matrix::ty), tokens: tokens.next_power_of_two() as u32, scaling, output: output.format(1) };
+    let weights =
+        [start(&op.matrix), op.up.as_ref().map(start).unwrap_or_default(), Address::default()];
+    let mut product =
+        ProductArgs { weights, operand_unit: 1.0, tokens: tokens as u32, ..Default::default() };
+    let request = Request {
+        up: op.up.as_ref().map(Matrix::ty),
+        tokens: tokens.next_power_of_two() as u32,
+        scaling,
+        output: output.format(1),
+    };
     let (kernel, blocks, layout) = match choice(queue.gpu, &op.matrix, request)? {
         Choice::Fused(kernel, blocks) => {
-            return queue.start(&kernel, blocks, &FusedArgs { source, output: output.strided(), product }, Start::Early);
+            return queue.start(
+                &kernel,
+                blocks,
+                &FusedArgs { source, output: output.strided(), product },
+                Start::Early,
+            );
         }
         Choice::Stepped(kernel, blocks, layout) => (kernel, blocks, layout),
     };
@@ -74,7 +93,8 @@ fn queue_tokens(queue: &mut Queue, op: &Projection, (scaling, source): (Scaling,
         (DType::F32, &[request.tokens as usize, terms * band_outputs]),
     ])?;
     (product.operand, product.output) = (Address::new(operand.address), Address::new(sums.address));
-    let args = ScalingArgs { operand: product.operand, units: Address::new(units.address), ..source };
+    let args =
+        ScalingArgs { operand: product.operand, units: Address::new(units.address), ..source };
     queue.launch(&ScalingKernel { scaling, layout }, tokens, &args)?;
     queue.start(&kernel, blocks, &product, Start::Early)?;
 
@@ -82,7 +102,7 @@ fn queue_tokens(queue: &mut Queue, op: &Projection, (scaling, source): (Scaling,
         1 => Formula::trace("matmul", |[unit, sum]| [sum * unit]),
         _ => Formula::trace("swiglu", |[unit, gate, up]| [(gate * unit).silu() * (up * unit)]),
     }?;
-    let terms = (0..terms).map(|term| sums.from_index([0, 0, 0, term * band_outputs]));
+    let terms = (0..terms).map(|term| sums.starting_at([0, 0, 0, term * band_outputs]));
     let shape = Shape::new(&[tokens, outputs])?;
     let views = [units].into_iter().chain(terms).chain([output]).map(|view| view.resized(shape));
     rows::queue_views(queue, (&formula, &[]), views.collect(), false)
@@ -107,14 +127,19 @@ enum Choice {
 
 /// Choosing allocates, so each matrix remembers its choices.
 fn choice(gpu: &Gpu, matrix: &Matrix, request: Request) -> Result<Choice> {
-    let mut choices = matrix.packed::<Packed>().choices.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut choices =
+        matrix.packed::<Packed>().choices.lock().unwrap_or_else(PoisonError::into_inner);
     Ok(match choices.entry(request) {
         Slot::Occupied(known) => known.get().clone(),
         Slot::Vacant(place) => place.insert(choose(gpu, matrix, request)?).clone(),
     })
 }
 
-fn choose(gpu: &Gpu, matrix: &Matrix, Request { up, tokens, scaling, output }: Request) -> Result<Choice> {
+fn choose(
+    gpu: &Gpu,
+    matrix: &Matrix,
+    Request { up, tokens, scaling, output }: Request,
+) -> Result<Choice> {
     let (device, outputs) = (gpu.properties(), matrix.rows() as u32);
     let product = |finish, rows| Product {
         columns: scaling.padded_columns(),
@@ -123,7 +148,9 @@ fn choose(gpu: &Gpu, matrix: &Matrix, Request { up, tokens, scaling, output }: R
         finish,
     };
     let fused = product(if up.is_some() { Finish::SwiGlu } else { Finish::Store }, outputs);
-    if tokens == 1 && let Ok(gemv) = Gemv::choose(fused, 1, true, device) {
+    if tokens == 1
+        && let Ok(gemv) = Gemv::choose(fused, 1, true, device)
+    {
         let blocks = gemv.stage.blocks() as usize;
         return Ok(Choice::Fused(gpu.compile(&Fused { gemv, scaling, output })?, blocks));
     }
@@ -135,7 +162,11 @@ fn choose(gpu: &Gpu, matrix: &Matrix, Request { up, tokens, scaling, output }: R
     }
     let rows = tokens.max(Gemm::MOST_PATCH_TOKENS);
     let gemm = Gemm::choose(product, tokens, rows, device)?;
-    Ok(Choice::Stepped(gpu.compile(&gemm)?, gemm.blocks(tokens, device) as usize, OperandLayout::Panels { rows }))
+    Ok(Choice::Stepped(
+        gpu.compile(&gemm)?,
+        gemm.blocks(tokens, device) as usize,
+        OperandLayout::Panels { rows },
+    ))
 }
 
 /// The whole projection of one token. Each block scales the row for itself, into shared memory.
@@ -157,17 +188,29 @@ impl KernelSpec for Fused {
         let stage = &self.gemv.stage;
         Kernel::build(self.gemv.entry(target), |args: FusedArgs<Traced>| {
             self.gemv.emit(&args.product, |(team, mut scratch, handoff), ring, block| {
-                let operand = Operand { layout: OperandLayout::Fragments { rows: 1 }, start: scratch.allocate(stage.operand_words()) };
+                let operand = Operand {
+                    layout: OperandLayout::Fragments { rows: 1 },
+                    start: scratch.allocate(stage.operand_words()),
+                };
                 handoff.wait();
                 // Its sums across the team lie where the product's own come later.
-                let operand_unit = self.scaling.emit(team, scratch, &args.source, 0.into(), operand);
-                let (product, line) = (ProductArgs { operand_unit, ..args.product }, args.output.line(self.output, []));
-                stage.run_between((team, scratch, handoff), (ring, &product, block), operand, &|row, terms| {
-                    for next in 0..2 {
-                        let (row, terms) = (row + next as u32, terms.iter().map(|pair| pair[next]).collect::<Vec<_>>());
-                        line.put(row.lt(stage.product.outputs()), row, &[combine(&terms)]);
-                    }
-                });
+                let (mut product, line) = (args.product, args.output.line(self.output, []));
+                product.operand_unit =
+                    self.scaling.emit(team, scratch, &args.source, 0.into(), operand);
+                stage.run_between(
+                    (team, scratch, handoff),
+                    (ring, &product, block),
+                    operand,
+                    &|row, terms| {
+                        for next in 0..2 {
+                            let (row, terms) = (
+                                row + next as u32,
+                                terms.iter().map(|pair| pair[next]).collect::<Vec<_>>(),
+                            );
+                            line.put(row.lt(stage.product.outputs()), row, &[combine(&terms)]);
+                        }
+                    },
+                );
             });
         })
     }

@@ -60,7 +60,8 @@ fn pad(weight: &Weight) -> Result<Weight> {
     }
     let row_bytes = columns / ty.block_values() * ty.block_bytes();
     let mut bytes = vec![0; weight.rows() * row_bytes];
-    for (padded, row) in bytes.chunks_mut(row_bytes).zip(weight.bytes().chunks(weight.row_bytes())) {
+    for (padded, row) in bytes.chunks_mut(row_bytes).zip(weight.bytes().chunks(weight.row_bytes()))
+    {
         padded[..row.len()].copy_from_slice(row);
     }
     Weight::new(ty, weight.rows(), columns, bytes.into())

@@ -57,30 +57,51 @@ impl Scaling {
     }
 
     /// Writes `row` of `operand`, and returns its unit.
-    pub fn emit<S: Space>(self, team: Team, mut scratch: SharedMemory, args: &ScalingArgs<Traced>, row: Val<u32>, operand: Operand<S>) -> Val<f32> {
+    pub fn emit<S: Space>(
+        self,
+        team: Team,
+        mut scratch: SharedMemory,
+        args: &ScalingArgs<Traced>,
+        row: Val<u32>,
+        operand: Operand<S>,
+    ) -> Val<f32> {
         fn scaled(z: Expr) -> [Expr; 2] {
             let square = z.square().mean() + 0.0;
             let inverse = square.rsqrt();
             [z * inverse, square * inverse]
         }
         let (traced, constants) = match self.norm {
-            Some(_) => (Formula::trace("norm", |[x, w]| scaled(x.rms_normed(0.0) * w)), vec![args.eps, LEAST_SQUARE.into()]),
+            Some(_) => (
+                Formula::trace("norm", |[x, w]| scaled(x.rms_normed(0.0) * w)),
+                vec![args.eps, LEAST_SQUARE.into()],
+            ),
             None => (Formula::trace("scaling", |[x]| scaled(x)), vec![LEAST_SQUARE.into()]),
         };
         let (formula, _) = traced.expect("it is short");
         let mut stage = FormulaStage::new(&formula, |index| constants[index]);
 
-        let lines = [Some(args.input.line(self.input, [row])), self.norm.map(|format| args.norm.line(format, []))];
+        let lines = [
+            Some(args.input.line(self.input, [row])),
+            self.norm.map(|format| args.norm.line(format, [])),
+        ];
         let (step, padded) = (team.threads() * self.width, self.padded_columns());
         let turns = padded.div_ceil(step).min(HELD_VECTORS);
         let load = |first: Val<u32>| -> Vec<(Val<u32>, Vec<Vector>)> {
             let columns = (0..turns).map(|turn| first + team.thread * self.width + turn * step);
-            let vectors = |column: Val<u32>| lines.iter().flatten().map(|line| line.load(column.lt(self.columns), column, self.width)).collect();
+            let vectors = |column: Val<u32>| {
+                lines
+                    .iter()
+                    .flatten()
+                    .map(|line| line.load(column.lt(self.columns), column, self.width))
+                    .collect()
+            };
             columns.map(|column| (column, vectors(column))).collect()
         };
         let held = (turns * step >= padded).then(|| load(0.into()));
         let each_vector = |body: &dyn Fn(Val<u32>, &[Vector])| {
-            let all = |batch: &[(Val<u32>, Vec<Vector>)]| batch.iter().for_each(|(column, vectors)| body(*column, vectors));
+            let all = |batch: &[(Val<u32>, Vec<Vector>)]| {
+                batch.iter().for_each(|(column, vectors)| body(*column, vectors))
+            };
             match &held {
                 Some(batch) => all(batch),
                 None => for_range_rolled(0u32, padded, turns * step, |first| all(&load(first))),
@@ -88,8 +109,13 @@ impl Scaling {
         };
         for (index, of) in formula.means() {
             let own = Var::new(0.0f32);
-            each_vector(&|_, vectors| own.update(|own| own + stage.sum(of, self.width as usize, |input, at| vectors[input].get(at))));
-            stage.set_mean(index, team.sum(&mut scratch, own.get()) * (self.columns as f32).recip());
+            each_vector(&|_, vectors| {
+                own.update(|own| {
+                    own + stage.sum(of, self.width as usize, |input, at| vectors[input].get(at))
+                })
+            });
+            stage
+                .set_mean(index, team.sum(&mut scratch, own.get()) * (self.columns as f32).recip());
         }
         each_vector(&|column, vectors| {
             let value = |at: u32| stage.outputs(|input| vectors[input].get(at as usize))[0];
@@ -98,7 +124,9 @@ impl Scaling {
                 return half.store_if(column.lt(padded), value(0).cast::<f16>());
             }
             for at in (0..self.width).step_by(2) {
-                operand.pair(row, column + at).store_if(column.lt(padded), Val::pack(value(at), value(at + 1)));
+                operand
+                    .pair(row, column + at)
+                    .store_if(column.lt(padded), Val::pack(value(at), value(at + 1)));
             }
         });
         stage.outputs(|_| Val::default())[1]
@@ -116,12 +144,15 @@ impl KernelSpec for ScalingKernel {
     type Args = ScalingArgs;
 
     fn build(&self, target: Target) -> Kernel {
-        Kernel::build(entry("scaling", target, WARPS * WARP_LANES, 80), |args: ScalingArgs<Traced>| {
-            let (team, row) = (Team::first(WARPS), block_index(Axis::X));
-            begin();
-            let operand = Operand { layout: self.layout, start: args.operand };
-            let unit = self.scaling.emit(team, SharedMemory::new(), &args, row, operand);
-            (args.units + row).store_if(team.thread.eq(0), unit);
-        })
+        Kernel::build(
+            entry("scaling", target, WARPS * WARP_LANES, 80),
+            |args: ScalingArgs<Traced>| {
+                let (team, row) = (Team::first(WARPS), block_index(Axis::X));
+                begin();
+                let operand = Operand { layout: self.layout, start: args.operand };
+                let unit = self.scaling.emit(team, SharedMemory::new(), &args, row, operand);
+                (args.units + row).store_if(team.thread.eq(0), unit);
+            },
+        )
     }
 }

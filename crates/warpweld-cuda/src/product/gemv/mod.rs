@@ -78,22 +78,22 @@ impl Gemv {
         work: impl FnOnce((Team, SharedMemory, Handoff), Drainer, Val<u32>),
     ) {
         let stage = &self.stage;
-            launch_dependents();
-            let mut shared = SharedMemory::new();
-            let start = shared.allocate_aligned(self.ring_bytes, 128);
-            let ring = Ring::new(&mut shared, start, self.ring_bytes, stage.warps);
-            sync_block();
-            let (team, block) = (Team::first(stage.warps), block_index(Axis::X));
-            if_else(
-                team.warp.eq(stage.warps),
-                || {
-                    let filler = ring
-                        .filler(Some(crate::tune("V_FLIGHT", PARCELS_IN_FLIGHT)), Eviction::First);
-                    stage.fill(filler, args, block);
-                    filler.finish();
-                },
-                || work((team, shared, Handoff::Launch), ring.drainer(), block),
-            );
+        launch_dependents();
+        let mut shared = SharedMemory::new();
+        let start = shared.allocate_aligned(self.ring_bytes, 128);
+        let ring = Ring::new(&mut shared, start, self.ring_bytes, stage.warps);
+        sync_block();
+        let (team, block) = (Team::first(stage.warps), block_index(Axis::X));
+        if_else(
+            team.warp.eq(stage.warps),
+            || {
+                let filler =
+                    ring.filler(Some(crate::tune("V_FLIGHT", PARCELS_IN_FLIGHT)), Eviction::First);
+                stage.fill(filler, args, block);
+                filler.finish();
+            },
+            || work((team, shared, Handoff::Launch), ring.drainer(), block),
+        );
     }
 }
 

@@ -356,7 +356,10 @@ impl Work<'_> {
             (self.stage, outputs);
         when(outputs.exist, || {
             if let Some(deliver) = self.deliver {
-                return deliver(row, (0..product.terms()).map(|i| self.total(outputs, i)).collect());
+                return deliver(
+                    row,
+                    (0..product.terms()).map(|i| self.total(outputs, i)).collect(),
+                );
             }
             let (totals, width) = (self.total(outputs, 0), product.outputs());
             if product.finish == Finish::SwiGlu {

@@ -28,7 +28,10 @@ impl Driver {
         Self::on_stream(context.new_stream().map_err(failed)?, wanted)
     }
 
-    pub fn on_stream(stream: Arc<CudaStream>, wanted: Option<Target>) -> Result<(Self, Properties)> {
+    pub fn on_stream(
+        stream: Arc<CudaStream>,
+        wanted: Option<Target>,
+    ) -> Result<(Self, Properties)> {
         let (version, context) = (version()?, stream.context().clone());
         let failed = |error| cannot_open(context.ordinal(), error);
         let name = context.name().map_err(failed)?;

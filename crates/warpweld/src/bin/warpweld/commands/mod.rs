@@ -4,6 +4,7 @@ mod bench;
 mod compare;
 mod info;
 mod logits;
+mod ops;
 mod perplexity;
 mod pull;
 mod run;
@@ -27,6 +28,9 @@ pub enum Command {
     Info(info::Info),
     /// Download a model from the Hugging Face Hub, and print where it is
     Pull(pull::Pull),
+    /// Check or time the stand-alone ops
+    #[command(subcommand)]
+    Ops(ops::Ops),
     /// Check a device's logits against the CPU's in precise mode
     Compare(compare::Compare),
     /// Write the logits of each token of a text, as rows of native f32
@@ -43,6 +47,7 @@ impl Command {
             Self::Bench(command) => command.execute(),
             Self::Info(command) => command.execute(),
             Self::Pull(command) => command.execute(),
+            Self::Ops(command) => command.execute(),
             Self::Compare(command) => command.execute(),
             Self::Logits(command) => command.execute(),
         }

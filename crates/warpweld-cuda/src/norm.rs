@@ -1,8 +1,10 @@
 //! RMS normalisation of the residual stream into a product's operand:
 //! `x / √(mean(x²) + eps) · weight`, one team a row, with the row held in registers.
 
+use warpweld_core::op::Formula;
 use warpweld_ptx::prelude::*;
 
+use crate::formula::FormulaStage;
 use crate::runtime::KernelSpec;
 use crate::stage::{Handoff, Operand, OperandLayout, Team};
 
@@ -57,13 +59,19 @@ impl NormStage {
     ) {
         let places: Vec<_> = self.runs.iter().map(|&(has, column)| (has, input + column)).collect();
         let values = handoff.read::<f32, 4>(&places);
-        let squares = values.iter().map(|[a, b, c, d]| a.fma(*a, *b * *b) + c.fma(*c, *d * *d));
-        let squares =
-            self.team.sum(scratch, squares.reduce(|a, b| a + b).expect("a row is not empty"));
-        let factor = squares.fma((self.columns as f32).recip(), self.eps).rsqrt_approx();
+        // The weight comes first, so that it is applied while the team adds up the squares.
+        let norm = Formula::trace("rms_norm", |[x, weight]| [x * weight * x.inverse_rms(0.0)]);
+        let (formula, _) = norm.expect("it is short");
+        let mut stage = FormulaStage::new(&formula, |_| self.eps);
+        for (mean, of) in formula.means() {
+            let squares = values.iter().map(|run| stage.sum(of, run.len(), |_, at| run[at]));
+            let squares = squares.reduce(|a, b| a + b).expect("a row is not empty");
+            stage.set_mean(mean, self.team.sum(scratch, squares) * (self.columns as f32).recip());
+        }
         for ((&(has, column), values), weights) in self.runs.iter().zip(values).zip(self.weights) {
             for pair in [0, 2] {
-                let [low, high] = [pair, pair + 1].map(|i| values[i] * weights[i] * factor);
+                let [low, high] = [pair, pair + 1]
+                    .map(|at| stage.outputs(|input| [values, weights][input][at])[0]);
                 operand.pair(row, column + pair as u32).store_if(has, Val::pack(low, high));
             }
         }

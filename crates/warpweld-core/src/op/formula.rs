@@ -272,9 +272,14 @@ impl<'a> Expr<'a> {
         self * (self * (self.square() * (slope * 0.044715) + slope)).sigmoid()
     }
 
+    /// `1 / √(mean(x²) + eps)`.
+    pub fn inverse_rms(self, eps: f64) -> Self {
+        (self.square().mean() + eps).rsqrt()
+    }
+
     /// `x / √(mean(x²) + eps)`.
     pub fn rms_normed(self, eps: f64) -> Self {
-        self * (self.square().mean() + eps).rsqrt()
+        self * self.inverse_rms(eps)
     }
 
     /// `x − mean(x)`, good to its last bits even where the mean is far larger.

@@ -124,6 +124,11 @@ impl Matrix {
         Some(matrices.collect())
     }
 
+    /// The same matrix of type `ty`, whose products take floats.
+    pub fn precise<S: Simd>(&self, simd: S, ty: WeightType) -> Self {
+        Self { codec: codec(simd, ty, true), ..self.clone() }
+    }
+
     /// The form of input that [`multiply`](Self::multiply) reads.
     pub fn form(&self) -> Form {
         self.codec.form()

@@ -12,6 +12,12 @@ use crate::memory::exhausted;
 use crate::pass::PASS_TOKENS;
 use crate::simd::Simd;
 
+/// One matrix, for both forms of input.
+struct Packed {
+    usual: Matrix,
+    precise: Matrix,
+}
+
 /// What products read, kept from call to call.
 #[derive(Default)]
 pub struct Operand {
@@ -30,16 +36,20 @@ impl<S: Simd> Worker<S> {
         let packed = packed.ok_or_else(|| {
             exhausted(weights.iter().map(Matrix::packed_bytes).sum::<usize>() as u64)
         })?;
-        Ok((0..weights.len())
-            .map(|number| Box::new(packed[&*name(number)].clone()) as Opaque)
-            .collect())
+        let both = |(number, weight): (usize, &Weight)| {
+            let usual = packed[&*name(number)].clone();
+            Box::new(Packed { precise: usual.precise(self.simd, weight.ty()), usual }) as Opaque
+        };
+        Ok(weights.iter().enumerate().map(both).collect())
     }
 
     pub fn projection(&mut self, op: &Projection, output: &Tensor) -> Result<()> {
         let (simd, rows, [outputs, columns]) =
             (self.simd, op.input.shape().rows(), [op.matrix.rows(), op.matrix.columns()]);
-        let (matrix, up) =
-            (op.matrix.packed::<Matrix>(), op.up.as_ref().map(|up| up.packed::<Matrix>()));
+        // SwiGLU multiplies two rounding errors' worth, which in int8 is too much.
+        let (first, up) =
+            (op.matrix.packed::<Packed>(), op.up.as_ref().map(|up| &up.packed::<Packed>().precise));
+        let matrix = if up.is_some() { &first.precise } else { &first.usual };
         let Operand { input, gains } = &mut self.operand;
         let input = match input.take_if(|(room, _)| *room >= matrix.slabs) {
             Some(roomy) => input.insert(roomy),
@@ -96,7 +106,7 @@ impl<S: Simd> Worker<S> {
     }
 
     pub fn lookup(&mut self, op: &Lookup, output: &Tensor) {
-        let (matrix, columns) = (op.table.packed::<Matrix>(), op.table.columns());
+        let (matrix, columns) = (&op.table.packed::<Packed>().usual, op.table.columns());
         for_each!(self, output.shape().rows(), columns * LANES, |_, token| {
             let id = index(&op.ids, token);
             for slab in 0..slabs(columns) {

@@ -5,14 +5,16 @@
 //! are reordered alike, so their products do not change. A value head goes through the same code
 //! with no norm, gains of 1 and angles of 0, so one warp can take heads of all three kinds.
 
-use std::f64::consts::{LOG2_E, TAU};
+use std::f64::consts::LOG2_E;
 
 use warpweld_core::Weights;
+use warpweld_core::op::fixed_turns;
 use warpweld_core::plan::{Attention, Pairing};
 use warpweld_ptx::prelude::*;
 
 use super::Shape;
 use super::tile::CHUNK_VALUES;
+use crate::rotary;
 use crate::stage::Handoff;
 
 const CHUNK_PAIRS: u32 = CHUNK_VALUES / 2;
@@ -37,9 +39,8 @@ record! {
 
 /// The contents of [`Rotation::turns`].
 pub fn turns(attention: &Attention) -> Vec<u64> {
-    let fixed = |radians: &f64| ((radians / TAU).rem_euclid(1.0) * 2f64.powi(64)) as u64;
     let pairs = attention.heads.dim / 2;
-    let mut head: Vec<u64> = attention.rope.frequencies.iter().map(fixed).collect();
+    let mut head: Vec<u64> = attention.rope.frequencies.iter().copied().map(fixed_turns).collect();
     head.resize(pairs, 0);
     [head.clone(), head, vec![0; pairs]].concat()
 }
@@ -138,11 +139,7 @@ impl Rope {
         let gains = |chunk: Val<u32>| load_chunk(rotation.gains + chunk * CHUNK_VALUES);
         let angles = |chunk: Val<u32>| {
             let words = load_chunk((rotation.turns + chunk * CHUNK_PAIRS).cast::<u32>());
-            std::array::from_fn(|pair| {
-                let turned = position * words[2 * pair + 1] + position.mul_high(words[2 * pair]);
-                let radians = turned.bitcast::<i32>().cast::<f32>() * (TAU / 2f64.powi(32)) as f32;
-                [radians.sin_approx(), radians.cos_approx()]
-            })
+            std::array::from_fn(|pair| rotary::sine_and_cosine(position, words.as_chunks().0[pair]))
         };
         Turn {
             kind,
@@ -157,10 +154,8 @@ impl Rope {
         let norm = self.shape.head_norms.then(|| self.inverse_rms(turn, chunks));
         let turned = |((chunk, gains), angles): ((&Chunk, &Chunk), &[[Val<f32>; 2]; 4])| {
             let mut values: Chunk = std::array::from_fn(|at| chunk[at] * gains[at]);
-            for (pair, &[sin, cos]) in angles.iter().enumerate() {
-                let [i, j] = self.shape.pairing.places(pair, CHUNK_PAIRS as usize);
-                let (a, b) = (values[i], values[j]);
-                (values[i], values[j]) = (a.fma(cos, -b * sin), b.fma(cos, a * sin));
+            for (pair, &angle) in angles.iter().enumerate() {
+                rotary::turn(&mut values, self.shape.pairing.places(pair, angles.len()), angle);
             }
             pack(values.map(|value| norm.map_or(value, |norm| value * norm)))
         };

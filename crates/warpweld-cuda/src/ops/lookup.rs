@@ -57,7 +57,7 @@ pub fn queue(queue: &mut Queue, op: &Lookup, output: &Tensor) -> Result<()> {
     let [_, _, tokens, columns] = output.sizes();
     let args = LookupArgs {
         output: output.strided(),
-        table: packed.start,
+        table: packed.handle.tiles,
         pieces: packed.pieces.address().cast(),
         ids: Address::new(op.ids.address()),
         rows: op.table.rows() as u32,

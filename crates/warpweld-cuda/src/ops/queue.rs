@@ -5,12 +5,16 @@ use warpweld_core::{Error, Result};
 use warpweld_ptx::prelude::*;
 
 use super::view::View;
+use crate::product::{Meeting, SplitSums};
 use crate::runtime::{Buffer, Compiled, Gpu, KernelSpec, Launch, Start};
 
-/// The memory through which the launches of one call talk to each other. The last buffer is the
-/// largest, and the others are kept only for recorded launches.
+/// The memory through which the launches of one call talk to each other.
 #[derive(Default)]
-pub struct Workspace(Vec<Buffer<u8>>);
+pub struct Workspace {
+    /// The last is the largest, and the others are kept only for recorded launches.
+    buffers: Vec<Buffer<u8>>,
+    split_sums: Option<SplitSums>,
+}
 
 pub struct Queue<'a> {
     pub gpu: &'a Gpu,
@@ -61,6 +65,14 @@ impl Queue<'_> {
         Ok(())
     }
 
+    /// Where the blocks of a product meet.
+    pub fn meeting(&mut self) -> Result<Meeting> {
+        Ok(match &mut self.workspace.split_sums {
+            Some(sums) => sums.meeting(),
+            none => none.insert(SplitSums::new(self.gpu)?).meeting(),
+        })
+    }
+
     /// Dense arrays that hold anything. They are this call's until it asks again.
     pub fn scratch<const N: usize>(&mut self, arrays: [(DType, &[usize]); N]) -> Result<[View; N]> {
         let (mut views, mut bytes) = ([View::nothing(); N], 0);
@@ -69,7 +81,7 @@ impl Queue<'_> {
                 View { address: bytes as u64, dtype, layout: Layout::dense(Shape::new(shape)?) };
             bytes += (view.layout.shape.count() * dtype.bytes()).next_multiple_of(256);
         }
-        let buffers = &mut self.workspace.0;
+        let buffers = &mut self.workspace.buffers;
         if buffers.last().is_none_or(|buffer| buffer.len() < bytes) {
             if self.recording.is_none() {
                 buffers.clear();

@@ -204,13 +204,14 @@ record! {
         columns: u64,
         rows: u32,
         pieces: u32,
+        inverse_columns: u64,
+        /// These are first read after the wait, so they share a cache line with those read before.
+        constants: [u64; MOST_CONSTANTS],
+        tensors: [Strided; MOST_TENSORS],
         /// The sizes of the inner two axes of rows.
         sizes: [u32; 2],
-        inverse_columns: u64,
         /// For rows in several pieces, `[mean][row][piece]`.
         sums: Address<u8>,
-        tensors: [Strided; MOST_TENSORS],
-        constants: [u64; MOST_CONSTANTS],
     }
 }
 
@@ -317,6 +318,7 @@ impl<'a> Piece<'a> {
                 return (self.sums(mean) + self.number).store_if(thread_index().eq(0), total);
             }
             stage.set_mean(index, total * F::from_parameter(self.args.inverse_columns));
+            self.keep_packed(&mut loaded);
         }
 
         // A store may alias any later load, so loads come in batches that registers can hold.
@@ -334,6 +336,18 @@ impl<'a> Piece<'a> {
                         &results.iter().map(|all| all[output]).collect::<Vec<_>>(),
                     );
                 }
+            }
+        }
+    }
+
+    /// Makes the compiler widen halves afresh for each pass. Left alone it keeps what it computed of
+    /// them for a mean, which takes twice the registers.
+    fn keep_packed(&self, loaded: &mut [Vec<Option<Vector>>]) {
+        let hidden_zero = (self.args.columns >> 63).cast::<u32>();
+        let many = self.kernel.vectors * self.kernel.width > crate::tune("R_PACK", 16);
+        for vector in loaded.iter_mut().flatten().flatten().filter(|_| many) {
+            if vector.dtype.bytes() == 2 {
+                vector.words.iter_mut().for_each(|word| *word ^= hidden_zero);
             }
         }
     }

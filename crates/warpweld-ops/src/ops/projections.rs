@@ -14,7 +14,7 @@ use crate::{AsMatrix, DType, Device, Input, Pending, Result};
 ///
 /// Sums are f32, and f32 weights are multiplied in f32. With other weights a GPU rounds both
 /// operands to f16, after scaling each row of `x` so that it cannot overflow. With quantised weights
-/// a CPU rounds `x` to int8 in groups of 32, unless it is in precise mode.
+/// a CPU rounds `x` to int8 in groups of 32, except in precise mode and before SwiGLU.
 impl Device {
     /// `x · Wᵀ`.
     ///

@@ -62,9 +62,9 @@ fn queue_tokens(
     tokens: usize,
     output: View,
 ) -> Result<()> {
-    let start = |matrix: &Matrix| matrix.packed::<Packed>().start;
-    let weights =
-        [start(&op.matrix), op.up.as_ref().map(start).unwrap_or_default(), Address::default()];
+    let handle = |matrix: &Matrix| matrix.packed::<Packed>().handle;
+    let weights = [Some(&op.matrix), op.up.as_ref(), None]
+        .map(|matrix| matrix.map(handle).unwrap_or_default());
     let mut product =
         ProductArgs { weights, operand_unit: 1.0, tokens: tokens as u32, ..Default::default() };
     let request = Request {
@@ -93,6 +93,7 @@ fn queue_tokens(
         (DType::F32, &[request.tokens as usize, terms * band_outputs]),
     ])?;
     (product.operand, product.output) = (Address::new(operand.address), Address::new(sums.address));
+    product.meeting = queue.meeting()?;
     let args =
         ScalingArgs { operand: product.operand, units: Address::new(units.address), ..source };
     queue.launch(&ScalingKernel { scaling, layout }, tokens, &args)?;

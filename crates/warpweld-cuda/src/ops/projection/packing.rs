@@ -5,18 +5,17 @@ use std::sync::Mutex;
 
 use warpweld_core::op::{DType, Layout, Opaque, Shape};
 use warpweld_core::{Result, Weight, WeightType};
-use warpweld_ptx::Address;
 
 use super::{Choice, Request};
 use crate::ops::lookup;
 use crate::ops::view::View;
 use crate::runtime::{Buffer, Gpu};
 use crate::weights::layout::tile_columns;
-use crate::weights::{Packer, packed_bytes};
+use crate::weights::{Matrix, Packer, packed_bytes};
 
 /// One matrix.
 pub struct Packed {
-    pub start: Address<u8>,
+    pub handle: Matrix,
     /// The matrix, if it is f32.
     pub plain: Option<View>,
     /// The [`lookup::pieces`] of its type.
@@ -37,15 +36,16 @@ pub fn pack(gpu: &Gpu, weights: &[Weight]) -> Result<Vec<Opaque>> {
     let (mut offset, mut packed) = (0, Vec::<Opaque>::new());
     for weight in &weights {
         let (start, mut plain) = (pool.address() + offset, None);
+        let mut handle = Matrix { tiles: start, ..Default::default() };
         if is_plain(weight) {
             let layout = Layout::dense(Shape::new(&[weight.rows(), weight.columns()])?);
             plain = Some(View { address: start.get(), dtype: DType::F32, layout });
             pool.upload(offset, weight.bytes())?;
         } else {
-            packer.pack(weight, start, &|_| ())?;
+            handle = packer.pack(&[weight], start, &|_| ())?;
         }
         let (pieces, choices) = (tables[&weight.ty()].clone(), Mutex::default());
-        packed.push(Box::new(Packed { start, plain, pieces, choices, _pool: pool.clone() }));
+        packed.push(Box::new(Packed { handle, plain, pieces, choices, _pool: pool.clone() }));
         offset += room(weight);
     }
     // Products read their weights without waiting for the launch before them.

@@ -120,8 +120,10 @@ fn operands<const N: usize>(
     parts: [(&'static str, WeightType); N],
 ) -> Result<(Tensor, [Matrix; N])> {
     let ([tokens, rows, columns], ty) = (t.sizes(), parts[0].1);
-    let uses_int8 =
-        t.device.kind() == DeviceKind::Cpu && !t.device.is_precise() && ty.block_values() > 1;
+    let uses_int8 = N == 1
+        && t.device.kind() == DeviceKind::Cpu
+        && !t.device.is_precise()
+        && ty.block_values() > 1;
     t.bound = (ty != F32).then_some(if uses_int8 { 3e-2 } else { 1e-2 });
     // An activation that is too large for f16.
     let has_outlier = N == 1 && t.case.dtype != DType::F16 && t.pick(&[false, true]);

@@ -1,0 +1,244 @@
+#!/usr/bin/env python3
+"""Times Warpweld's ops beside PyTorch, torch.compile and Liger on one GPU, and prints a table.
+
+All are timed alike, in bf16: one graph holds a call on each of several sets of buffers, and is
+replayed back to back. Needs `torch`, `liger-kernel`, and `warpweld` on PATH.
+"""
+
+import argparse
+import json
+import math
+import multiprocessing
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from multiprocessing.queues import Queue
+from multiprocessing.synchronize import Barrier, Lock
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from liger_kernel.transformers import functional as liger  # type: ignore[import-not-found]
+from torch import Tensor
+
+Case = tuple[str, tuple[int, ...]]
+EPS = 1e-6
+
+USUAL: list[Case] = [
+    ("rms_norm", (1, 4096)),
+    ("add_rms_norm", (1, 4096)),
+    ("rope_qkv_append", (1, 32, 8, 128)),
+    ("rms_norm", (16384, 4096)),
+    ("add_rms_norm", (16384, 4096)),
+    ("layer_norm", (16384, 4096)),
+    ("swiglu", (16384, 14336)),
+    ("rms_norm", (524288, 128)),
+    ("rms_norm", (1024, 65536)),
+    ("rope_qkv_append", (16384, 32, 8, 128)),
+    ("mhc_layer", (1, 4, 4096)),
+    ("mhc_layer", (8192, 4, 4096)),
+    *[("q4k_gemm", (rows, 14336, 4096)) for rows in (1, 16, 64, 512, 4096)],
+]
+
+ODD: list[Case] = [
+    ("rms_norm", (7, 5120)),
+    ("rms_norm", (777, 2880)),
+    ("rms_norm", (20011, 3584)),
+    ("rms_norm", (9001, 4099)),
+    ("rms_norm", (300007, 80)),
+    ("rms_norm", (3, 300000)),
+    ("add_rms_norm", (5003, 7168)),
+    ("add_rms_norm", (61, 18432)),
+    ("layer_norm", (50021, 768)),
+    ("layer_norm", (3001, 12290)),
+    ("swiglu", (33, 18944)),
+    ("swiglu", (4099, 11007)),
+    ("rope_qkv_append", (3001, 28, 4, 96)),
+    ("rope_qkv_append", (37, 14, 2, 64)),
+    ("mhc_layer", (1001, 4, 7168)),
+    ("mhc_layer", (45, 4, 2560)),
+]
+
+
+class Peers(NamedTuple):
+    """One op, as the peers compute it."""
+
+    shapes: list[tuple[int, ...]]
+    plain: Callable[..., Any]
+    liger: Callable[..., Any] | None = None
+    # The inputs that are f32.
+    single: tuple[int, ...] = ()
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return F.rms_norm(total, list(weight.shape), weight, EPS), total
+
+
+def rope_append(*tensors: Tensor) -> Tensor:
+    """Unlike Warpweld's, it does not also return the turned k."""
+    q, k, v, cos, sin, keys, values = tensors
+
+    def turn(x: Tensor) -> Tensor:
+        a, b = x.float().chunk(2, -1)
+        return torch.cat((a * cos - b * sin, b * cos + a * sin), -1).to(x.dtype)
+
+    keys.copy_(turn(k).transpose(0, 1))
+    values.copy_(v.transpose(0, 1))
+    return turn(q)
+
+
+def mhc(x: Tensor, f: Tensor, weight: Tensor, bias: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
+    flat, n = x.flatten(1), x.shape[1]
+    inverse_rms = torch.rsqrt(flat.float().square().mean(1, keepdim=True) + EPS)
+    y = (flat @ weight).float() * inverse_rms * alpha + bias
+    pre, post = y[:, :n].sigmoid(), 2 * y[:, n : 2 * n].sigmoid()
+    m = y[:, 2 * n :].view(-1, n, n).exp()
+    for _ in range(20):
+        m = m / m.sum(2, keepdim=True)
+        m = m / m.sum(1, keepdim=True)
+    read = (pre[..., None] * x).sum(1)
+    mixed = post[..., None] * f[:, None] + (m[..., None] * x[:, None]).sum(2)
+    return read.to(x.dtype), mixed.to(x.dtype)
+
+
+def liger_mhc(x: Tensor, f: Tensor, weight: Tensor, bias: Tensor, alpha: Tensor) -> tuple[Any, Any]:
+    pre, post, m = liger.liger_mhc_coeffs(x, weight, bias, alpha, alpha, alpha)
+    return liger.liger_mhc_pre(x, pre), liger.liger_mhc_post_res(x, f, post, m)
+
+
+def peers(op: str, shape: tuple[int, ...]) -> Peers:
+    match op, shape:
+        case "rms_norm", (_, columns):
+            return Peers(
+                [shape, (columns,)],
+                lambda x, w: F.rms_norm(x, w.shape, w, EPS),
+                lambda x, w: liger.liger_rms_norm(x, w, EPS),
+            )
+        case "add_rms_norm", (_, columns):
+            return Peers(
+                [shape, shape, (columns,)],
+                add_rms_norm,
+                lambda x, y, w: liger.liger_fused_add_rms_norm(x, y, w, EPS),
+            )
+        case "layer_norm", (_, columns):
+            return Peers(
+                [shape, (columns,), (columns,)],
+                lambda x, w, b: F.layer_norm(x, w.shape, w, b, EPS),
+                lambda x, w, b: liger.liger_layer_norm(x, w, b, EPS),
+            )
+        case "swiglu", _:
+            return Peers([shape, shape], lambda g, u: F.silu(g) * u, liger.liger_swiglu)
+        case "rope_qkv_append", (tokens, heads, kv_heads, dim):
+            new, table = (tokens, kv_heads, dim), (tokens, 1, dim // 2)
+            cache = (kv_heads, tokens, dim)
+            shapes = [(tokens, heads, dim), new, new, table, table, cache, cache]
+            return Peers(list(shapes), rope_append, single=(3, 4))
+        case "mhc_layer", (tokens, n, columns):
+            width = n * (n + 2)
+            inputs = [shape, (tokens, columns), (n * columns, width), (width,), ()]
+            return Peers(inputs, mhc, liger_mhc, single=(3, 4))
+        case "q4k_gemm", (rows, outputs, columns):
+            # This is cuBLAS, on weights that are not quantised.
+            return Peers([(rows, columns), (outputs, columns)], F.linear)
+    raise ValueError(f"{op} has no peer for {shape}")
+
+
+def inputs(peer: Peers) -> list[Tensor]:
+    def one(index: int, shape: tuple[int, ...]) -> Tensor:
+        dtype = torch.float32 if index in peer.single else torch.bfloat16
+        return torch.randn(shape, device="cuda", dtype=dtype) * (1 if shape else 0.01)
+
+    return [one(index, shape) for index, shape in enumerate(peer.shapes)]
+
+
+def microseconds(function: Callable[..., Any], peer: Peers, sets: int) -> float:
+    buffers = [inputs(peer) for _ in range(sets)]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [function(*tensors) for tensors in buffers]
+
+    def seconds(replays: int) -> float:
+        start = time.perf_counter()
+        for _ in range(replays):
+            graph.replay()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / replays
+
+    seconds(1)
+    replays = math.ceil(5e-3 / seconds(1))
+    return statistics.median(seconds(replays) for _ in range(7)) / len(outputs) * 1e6
+
+
+def warpweld(op: str, shape: tuple[int, ...]) -> Any:
+    sizes = "x".join(map(str, shape))
+    command = ["warpweld", "ops", "bench", "--device", "cuda", "--json", "--only", op]
+    return json.loads(subprocess.check_output([*command, "--shape", sizes]))[0]
+
+
+def measure(cases: list[Case], ready: Barrier, gpu: Lock, rows: "Queue[tuple[Case, str]]") -> None:
+    """Compiles beside the other workers, and then times alone."""
+    torch.set_grad_enabled(False)
+    prepared = []
+    try:
+        for op, shape in cases:
+            peer = peers(op, shape)
+            compiled = None if op == "q4k_gemm" else torch.compile(peer.plain, dynamic=False)
+            functions = [peer.plain, compiled, peer.liger]
+            prepared.append((op, shape, peer, [works(f, inputs(peer)) for f in functions]))
+        torch.cuda.empty_cache()
+    except BaseException:
+        ready.abort()
+        raise
+    ready.wait()
+    for op, shape, peer, functions in prepared:
+        with gpu:
+            ours = warpweld(op, shape)
+            sets = 4 if ours["bytes_per_second"] * ours["microseconds"] > 1e13 else 32
+            times = [f and microseconds(f, peer, sets) for f in functions]
+            torch.cuda.empty_cache()
+        best = min(us for us in times if isinstance(us, float))
+        cells = [f"{op} {'×'.join(map(str, shape))}"]
+        cells += [f"{us:.2f}" if us else "" for us in [*times, ours["microseconds"]]]
+        cells += [f"{best / ours['microseconds']:.2f}", f"{ours['bytes_per_second'] / 1e12:.2f}"]
+        rows.put(((op, shape), "| " + " | ".join(cells) + " |"))
+
+
+def works(function: Callable[..., Any] | None, tensors: list[Tensor]) -> Callable[..., Any] | None:
+    """The function once it has run, or None if it refuses the shape, as Liger does wide rows."""
+    try:
+        for _ in range(2 if function else 0):
+            assert function
+            function(*tensors)
+    except RuntimeError as refusal:
+        print(f"a peer is left out: {str(refusal)[:100]}")
+        return None
+    return function
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", choices=["usual", "odd", "all"], default="all")
+    parser.add_argument("--workers", type=int, default=8, help="processes that compile at once")
+    args = parser.parse_args()
+    cases = {"usual": USUAL, "odd": ODD, "all": USUAL + ODD}[args.shapes]
+
+    context = multiprocessing.get_context("spawn")
+    ready, gpu, rows = context.Barrier(args.workers), context.Lock(), context.Queue()
+    shares = [cases[first :: args.workers] for first in range(args.workers)]
+    workers = [context.Process(target=measure, args=(s, ready, gpu, rows)) for s in shares]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    found = dict(rows.get() for _ in range(rows.qsize()))
+    print("| Op and shape | PyTorch | torch.compile | Liger | Warpweld | Over the best | TB/s |")
+    print("|---|---|---|---|---|---|---|")
+    print("\n".join(found[case] for case in cases if case in found))
+    if len(found) < len(cases):
+        raise SystemExit(f"{len(cases) - len(found)} cases failed")
+
+
+if __name__ == "__main__":
+    main()

@@ -95,6 +95,11 @@ fn flatten(views: &mut [View], may_join: bool) -> Result<()> {
     Ok(())
 }
 
+/// The `items` whose bits are in `set`, with their numbers.
+fn members<T>(items: &[T], set: u8) -> impl Iterator<Item = (usize, &T)> {
+    items.iter().enumerate().filter(move |(index, _)| set >> index & 1 != 0)
+}
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct RowKernel {
     formula: Formula,
@@ -105,6 +110,8 @@ struct RowKernel {
     wide: bool,
     /// Whether the rows lie along several axes.
     nested: bool,
+    /// Whether there is enough work for bandwidth to count.
+    streams: bool,
     /// The elements in a vector, the vectors that a thread has, and the threads that a piece has.
     width: u32,
     vectors: u32,
@@ -117,75 +124,66 @@ struct RowKernel {
 
 impl RowKernel {
     fn choose(formula: &Formula, views: &[View], wide: bool, multiprocessors: usize) -> Self {
-        let (shape, inputs) =
-            (views[0].layout.shape, &views[..views.len() - formula.outputs().len()]);
-        let width = views
-            .iter()
-            .filter(|view| view.layout.strides[3] != 0)
-            .map(|view| widest(view.dtype, shape.columns()))
-            .min()
-            .unwrap_or(1);
+        let (shape, has_means) = (views[0].layout.shape, formula.means().next().is_some());
+        let along = views.iter().filter(|view| view.layout.strides[3] != 0);
+        let width = along.map(|view| widest(view.dtype, shape.columns())).min().unwrap_or(1);
         let items = shape.columns() / width as usize;
-        let set = |holds: &dyn Fn(&View) -> bool| {
-            (0..inputs.len()).fold(0, |set, i| set | u8::from(holds(&inputs[i])) << i)
-        };
+
+        // Sets of inputs. Weights come from a cache, so unlike the others they need no head start.
+        let inputs = &views[..views.len() - formula.outputs().len()];
+        let all = (1 << inputs.len()) - 1;
+        let summed = formula.needed_by(formula.means().map(|(_, of)| of)) as u8 & all;
+        let is_weight = |view: &View| shape.rows() > 1 && view.layout.strides[..3] == [0; 3];
+        let streamed = inputs.iter().rfold(0, |set, view| set << 1 | u8::from(!is_weight(view)));
         let words = |set: u8| {
-            let members = inputs.iter().enumerate().filter(|(index, _)| set >> index & 1 != 0);
+            let members = members(inputs, set);
             members
                 .map(|(_, view)| (width * view.dtype.bytes() as u32).div_ceil(4))
                 .sum::<u32>()
                 .max(1)
         };
-        // Weights come from a cache, so they need no head start. All else is streamed.
-        let (all, streamed) =
-            (set(&|_| true), set(&|view| shape.rows() == 1 || view.layout.strides[..3] != [0; 3]));
-        let summed = formula.needed_by(formula.means().map(|(_, of)| of)) as u8 & all;
 
-        // With little work, latency is all that counts, and each thread takes as little as it can.
-        let is_little =
-            shape.rows() * items <= multiprocessors * crate::tune("R_LITTLE", 1024) as usize;
-        let usual = if is_little {
-            crate::tune("R_FEW", 1)
+        // With little work latency is all that counts, and each thread takes next to nothing.
+        let streams =
+            shape.rows() * items > multiprocessors * crate::tune("R_LITTLE", 1024) as usize;
+        let usual = if streams {
+            crate::tune("R_WORDS", USUAL_WORDS) / words(streamed)
         } else {
-            (crate::tune("R_WORDS", USUAL_WORDS) / words(streamed)).clamp(1, 8)
+            1 + u32::from(has_means)
         };
-        let wanted = items.div_ceil(usual as usize);
-        let most = if wide { 512 } else { 1024 };
-        let mut threads = GROUP_THREADS
-            .into_iter()
-            .find(|&threads| threads as usize >= wanted)
-            .map_or(most, |threads| threads.min(most));
-        let whole = items.div_ceil(threads as usize);
-        let has_means = formula.means().next().is_some();
-        let cut = if has_means {
-            whole > (MOST_WORDS / words(summed)).min(16) as usize
+        let usual = usual.clamp(1, crate::tune("R_CLAMP", 16));
+        let group = |vectors: u32| {
+            GROUP_THREADS.into_iter().find(|&threads| (threads * vectors) as usize >= items)
+        };
+        let (most_threads, most_vectors) = (
+            if wide { 512 } else { 1024 },
+            (MOST_WORDS / words(summed)).min(crate::tune("R_MOST", 24)),
+        );
+        let whole = if has_means {
+            // Two blocks to a multiprocessor let one load while the other stores.
+            let fewest = group(most_vectors).filter(|&threads| threads <= most_threads);
+            let cap = if streams { crate::tune("R_CAP", 512) } else { most_threads };
+            fewest.map(|fewest| group(usual).unwrap_or(cap).min(cap).max(fewest))
         } else {
-            threads > BLOCK_THREADS
+            group(usual).filter(|&threads| threads <= BLOCK_THREADS)
         };
-        let mut vectors = whole as u32;
-        if cut {
-            (threads, vectors) = if has_means {
-                (4 * BLOCK_THREADS, usual.max(2))
-            } else {
-                (crate::tune("R_PIECE", BLOCK_THREADS), usual)
-            };
-        }
-        let fits = |set: &u8| vectors * words(*set) <= MOST_WORDS - 8;
-        let held = [if is_little || !has_means { all } else { streamed }, streamed]
-            .into_iter()
-            .find(fits)
-            .unwrap_or(0)
-            | summed;
+        let (threads, vectors) = match whole {
+            Some(threads) => (threads, items.div_ceil(threads as usize) as u32),
+            None => (if has_means { 4 } else { 1 } * BLOCK_THREADS, usual),
+        };
+        let early = [if streams && has_means { streamed } else { all }, streamed];
+        let early = early.into_iter().find(|&set| vectors * words(set) <= MOST_WORDS - 8);
         Self {
             formula: formula.clone(),
             formats: views.iter().map(|view| view.format(width)).collect(),
-            held,
+            held: early.unwrap_or(0) | summed,
             wide,
             nested: shape.rows() > shape.padded()[2],
+            streams,
             width,
             vectors,
             threads,
-            cut,
+            cut: whole.is_none(),
             stops_at: None,
         }
     }
@@ -217,6 +215,10 @@ record! {
 
 impl KernelSpec for RowKernel {
     type Args = RowArgs;
+
+    fn streams(&self) -> bool {
+        self.streams
+    }
 
     fn build(&self, target: Target) -> Kernel {
         let registers = if self.wide { 128 } else { crate::tune("R_REGS", 64) };
@@ -280,9 +282,7 @@ impl<'a> Piece<'a> {
         let last_sum = kernel.stops_at.and_then(|mean| formula.means().nth(mean)).map(|(_, of)| of);
         let held = last_sum.map_or(kernel.held, |of| formula.needed_by([of]) as u8);
         let load = |vectors: &mut [Option<Vector>], set: u8, (has, column)| {
-            for (index, line) in
-                inputs.iter().enumerate().filter(|(index, _)| set >> index & 1 != 0)
-            {
+            for (index, line) in members(inputs, set) {
                 vectors[index] = Some(line.load(has, column, kernel.width));
             }
         };
@@ -322,8 +322,8 @@ impl<'a> Piece<'a> {
         }
 
         // A store may alias any later load, so loads come in batches that registers can hold.
-        let batch =
-            if kernel.vectors * kernel.width > 32 { 2 } else { 4 } * (8 / kernel.width as usize);
+        let batch = if kernel.vectors * kernel.width > 32 { 2 } else { 4 }
+            * (8 / kernel.width as usize).min(crate::tune("R_BATCH", 4) as usize);
         for (loaded, places) in loaded.chunks_mut(batch).zip(self.places.chunks(batch)) {
             loaded.iter_mut().zip(places).for_each(|(vectors, &place)| load(vectors, !held, place));
             for (vectors, &(has, column)) in loaded.iter().zip(places) {

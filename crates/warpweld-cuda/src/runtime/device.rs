@@ -57,7 +57,8 @@ pub(super) trait Device: Send + Sync {
     /// Waits for queued work, then copies from the device.
     fn read(&self, address: u64, destination: &mut [u8]) -> Result<()>;
 
-    fn load(&self, kernel: Kernel) -> Result<Loaded>;
+    /// See [`KernelSpec::streams`](super::KernelSpec::streams).
+    fn load(&self, kernel: Kernel, streams: bool) -> Result<Loaded>;
 
     fn run(&self, commands: &[Command]) -> Result<()>;
 

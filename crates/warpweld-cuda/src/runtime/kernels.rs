@@ -1,11 +1,12 @@
 //! Kernels, generated and compiled on first use.
 
 use std::any::{Any, TypeId};
-use std::collections::{HashMap, HashSet};
+
 use std::hash::Hash;
 use std::marker::PhantomData;
 use std::sync::Mutex;
 
+use foldhash::{HashMap, HashMapExt, HashSet};
 use rayon::prelude::*;
 use warpweld_core::{Error, Result};
 use warpweld_ptx::{Kernel, Record, Target};
@@ -21,6 +22,12 @@ pub trait KernelSpec: Clone + Eq + Hash + Send + Sync + 'static {
 
     /// Generates the kernel.
     fn build(&self, target: Target) -> Kernel;
+
+    /// Whether it streams through the first-level cache and needs all of it. Such a kernel may not
+    /// overlap one that is built around shared memory.
+    fn streams(&self) -> bool {
+        false
+    }
 }
 
 /// A kernel that is ready to launch with an argument of type `A`.
@@ -86,6 +93,6 @@ impl Gpu {
                 device.name, device.shared_bytes_per_block
             )));
         }
-        self.device.load(kernel)
+        self.device.load(kernel, spec.streams())
     }
 }

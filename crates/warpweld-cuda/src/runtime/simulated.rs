@@ -67,7 +67,7 @@ impl Device for Simulated {
         self.simulator().read(address, destination).map_err(fault)
     }
 
-    fn load(&self, kernel: Kernel) -> Result<Loaded> {
+    fn load(&self, kernel: Kernel, _: bool) -> Result<Loaded> {
         Ok(Arc::new(kernel))
     }
 

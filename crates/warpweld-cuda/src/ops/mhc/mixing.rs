@@ -66,50 +66,45 @@ impl KernelSpec for MixingKernel {
     type Args = MixingArgs;
 
     fn build(&self, target: Target) -> Kernel {
-        Kernel::build(
-            entry("mhc_mixing", target, THREADS, crate::tune("MIX_REGS", 96)),
-            |args: MixingArgs<Traced>| {
-                let (thread, n, [streams, y, output, sublayer]) =
-                    (grid_thread(), self.streams, args.tensors);
-                let (token, column) =
-                    (thread / args.token_threads, thread % args.token_threads * self.width);
-                let all = Val::from(true);
-                begin();
-                when(token.lt(args.tokens), || {
-                    let stream =
-                        |j: usize| streams.line(self.formats[0], [token, (j as u32).into()]);
-                    let lines = (0..n)
-                        .map(stream)
-                        .chain(self.sublayer.map(|format| sublayer.line(format, [token])));
-                    let vectors: Vec<_> =
-                        lines.map(|line| line.load(all, column, self.width)).collect();
-                    let y = y.line(self.formats[1], [token]);
-                    let coefficient = |index: usize| y.get::<f32>(all, index as u32);
-                    if self.sublayer.is_none() {
-                        let pre: Vec<_> = (0..n).map(coefficient).collect();
-                        return output.line(self.formats[2], [token]).put(
+        Kernel::build(entry("mhc_mixing", target, THREADS, 96), |args: MixingArgs<Traced>| {
+            let (thread, n, [streams, y, output, sublayer]) =
+                (grid_thread(), self.streams, args.tensors);
+            let (token, column) =
+                (thread / args.token_threads, thread % args.token_threads * self.width);
+            let all = Val::from(true);
+            begin();
+            when(token.lt(args.tokens), || {
+                let stream = |j: usize| streams.line(self.formats[0], [token, (j as u32).into()]);
+                let lines = (0..n)
+                    .map(stream)
+                    .chain(self.sublayer.map(|format| sublayer.line(format, [token])));
+                let vectors: Vec<_> =
+                    lines.map(|line| line.load(all, column, self.width)).collect();
+                let y = y.line(self.formats[1], [token]);
+                let coefficient = |index: usize| y.get::<f32>(all, index as u32);
+                if self.sublayer.is_none() {
+                    let pre: Vec<_> = (0..n).map(coefficient).collect();
+                    return output.line(self.formats[2], [token]).put(
+                        all,
+                        column,
+                        &weigh(&vectors, &pre),
+                    );
+                }
+                let weights = |to: usize| -> (u32, Vec<_>) {
+                    let mixed = (0..n).map(|from| self.convention.column(n, [to, from]));
+                    (to as u32, mixed.chain([n + to]).map(coefficient).collect())
+                };
+                // A store may alias any later load, so several outputs' weights are loaded at once.
+                for batch in (0..n).collect::<Vec<_>>().chunks(16usize.div_ceil(n)) {
+                    for (to, weights) in batch.iter().copied().map(weights).collect::<Vec<_>>() {
+                        output.line(self.formats[2], [token, to.into()]).put(
                             all,
                             column,
-                            &weigh(&vectors, &pre),
+                            &weigh(&vectors, &weights),
                         );
                     }
-                    let weights = |to: usize| -> (u32, Vec<_>) {
-                        let mixed = (0..n).map(|from| self.convention.column(n, [to, from]));
-                        (to as u32, mixed.chain([n + to]).map(coefficient).collect())
-                    };
-                    // A store may alias any later load, so several outputs' weights are loaded at once.
-                    for batch in (0..n).collect::<Vec<_>>().chunks(16usize.div_ceil(n)) {
-                        for (to, weights) in batch.iter().copied().map(weights).collect::<Vec<_>>()
-                        {
-                            output.line(self.formats[2], [token, to.into()]).put(
-                                all,
-                                column,
-                                &weigh(&vectors, &weights),
-                            );
-                        }
-                    }
-                });
-            },
-        )
+                }
+            });
+        })
     }
 }

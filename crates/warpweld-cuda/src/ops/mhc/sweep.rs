@@ -186,7 +186,7 @@ impl SweepKernel {
 
     /// The tiles between the one that a block sums and the one that it weighs.
     fn lag(&self) -> u32 {
-        if self.output.is_some() { (self.slots / 3).min(crate::tune("SWEEP_LAG", 2)) } else { 0 }
+        if self.output.is_some() { (self.slots / 2).min(crate::tune("SWEEP_LAG", 2)) } else { 0 }
     }
 }
 
@@ -218,20 +218,22 @@ impl KernelSpec for SweepKernel {
             let (lag, lead) = (self.lag(), self.slots - self.lag());
 
             begin();
-            (0..lead).for_each(|turn| block.fetch(tile(turn.into())));
+            (0..lead - 1).for_each(|turn| block.fetch(tile(turn.into())));
             let weights = block.weights();
             let stream = team.thread % GATHERERS;
             let bias = args.gates.bias(stream.lt(self.streams), stream);
             for_range_rolled(0u32, turns + lag, 1u32, |turn| {
                 let (new, old) = (tile(turn), tile(turn - lag));
+                // Memory answers in order, so the small loads go before the tile's.
+                let gathered = self.output.map(|format| (format, block.gather(old)));
+                block.fetch(tile(turn + (lead - 1)));
                 wait_copies(lead - 1);
                 block.multiply(new, &weights);
                 team.sync();
                 block.publish(new);
-                self.output.inspect(|_| block.find_pre(old, bias));
+                gathered.iter().for_each(|(_, sums)| block.find_pre(sums, bias));
                 team.sync();
-                self.output.inspect(|&format| block.write(old, format));
-                block.fetch(tile(turn + lead));
+                gathered.iter().for_each(|&(format, _)| block.write(old, format));
             });
             wait_copies(0);
         })
@@ -242,6 +244,13 @@ impl KernelSpec for SweepKernel {
 struct Tile {
     first_token: Val<u32>,
     slot: Val<u32>,
+}
+
+/// For each split that a thread gathers, the four floats with its squares and the four with pre's
+/// dot products.
+struct Gathered {
+    places: Vec<(Val<bool>, Ptr<Global, f32>)>,
+    fours: Vec<[Val<f32>; 4]>,
 }
 
 /// One block of a crew. A thread has the same eight columns of each stream of two tokens in a tile,
@@ -372,8 +381,8 @@ impl Block<'_> {
         });
     }
 
-    /// Waits for the crew's sums of a tile, and leaves its pre in shared memory.
-    fn find_pre(&self, tile: Tile, bias: Val<f32>) {
+    /// Asks for this thread's share of the crew's sums of a tile, which have most likely come.
+    fn gather(&self, tile: Tile) -> Gathered {
         let (row, gatherer) = (self.team.thread / GATHERERS, self.team.thread % GATHERERS);
         let token = tile.first_token + row;
         let places = (0..self.kernel.gathers).flat_map(|turn| {
@@ -384,9 +393,30 @@ impl Block<'_> {
             );
             [(has, row), (has, row + FIRST_DOT)]
         });
-        let fours = Handoff::Poll.read::<f32, 4>(&places.collect::<Vec<_>>());
+        let places: Vec<_> = places.collect();
+        let peek = |&(has, at): &(Val<bool>, Ptr<Global, f32>)| {
+            at.relaxed(Scope::Gpu).load_n_if(has, 0.0f32)
+        };
+        Gathered { fours: places.iter().map(peek).collect(), places }
+    }
+
+    /// Waits for any sums that had not come, and leaves the tile's pre in shared memory.
+    fn find_pre(&self, gathered: &Gathered, bias: Val<f32>) {
+        let (row, gatherer) = (self.team.thread / GATHERERS, self.team.thread % GATHERERS);
+        let fours: Vec<_> = gathered.fours.iter().map(|four| four.map(Var::new)).collect();
+        let highest =
+            gathered.fours.as_flattened().iter().map(|sum| sum.bitcast::<u32>()).reduce(Val::max);
+        when(highest.unwrap_or_default().eq(UNWRITTEN), || {
+            let polled = Handoff::Poll.read::<f32, 4>(&gathered.places);
+            fours
+                .as_flattened()
+                .iter()
+                .zip(polled.as_flattened())
+                .for_each(|(sum, &polled)| sum.set(polled));
+        });
         let total = |four: usize, at: usize| {
-            let own = fours[four..].iter().step_by(2).map(|words| words[at]).reduce(|a, b| a + b);
+            let own =
+                fours[four..].iter().step_by(2).map(|sums| sums[at].get()).reduce(|a, b| a + b);
             sum_lanes(own.unwrap_or_default(), GATHERERS)
         };
         let pick = |dot, stream: u32| select(gatherer.eq(stream), total(1, stream as usize), dot);

@@ -91,8 +91,8 @@ impl Device for Driver {
             .explain("copying from the GPU")
     }
 
-    fn load(&self, kernel: Kernel) -> Result<Loaded> {
-        Ok(Arc::new(Module::load(self.context(), &kernel)?))
+    fn load(&self, kernel: Kernel, streams: bool) -> Result<Loaded> {
+        Ok(Arc::new(Module::load(self.context(), &kernel, streams)?))
     }
 
     fn run(&self, commands: &[Command]) -> Result<()> {

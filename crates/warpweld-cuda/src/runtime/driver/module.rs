@@ -16,6 +16,8 @@ use super::{Explain, describe};
 use crate::runtime::Launch;
 
 const LOG_BYTES: usize = 4096;
+/// Leaves a multiprocessor only the shared memory that its blocks use, and the rest as cache.
+const DRIVERS_CHOICE: i32 = -1;
 
 /// A module with one function.
 pub struct Module {
@@ -33,7 +35,7 @@ unsafe impl Send for Module {}
 unsafe impl Sync for Module {}
 
 impl Module {
-    pub fn load(context: &Arc<CudaContext>, kernel: &Kernel) -> Result<Self> {
+    pub fn load(context: &Arc<CudaContext>, kernel: &Kernel, streams: bool) -> Result<Self> {
         let (entry, shared_bytes) = (kernel.entry(), kernel.shared_bytes());
         let doing = format!("compiling kernel {}", entry.name);
         context.bind_to_thread().explain(&doing)?;
@@ -51,9 +53,10 @@ impl Module {
             unsafe { result::module::get_function(module.handle, name) }.explain(&doing)?;
         // A multiprocessor must drain to move the border between its cache and its shared memory,
         // so kernels overlap only if all of them put it in the same place.
+        let percent_shared = if streams { DRIVERS_CHOICE } else { 100 };
         for (attribute, value) in [
             (Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as i32),
-            (Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
+            (Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent_shared),
         ] {
             // SAFETY: the function's module is loaded.
             unsafe { result::function::set_function_attribute(module.function, attribute, value) }

@@ -44,6 +44,9 @@ pub enum Error {
     /// A request or a limit makes no sense.
     #[error("{0}")]
     Request(String),
+    /// A grammar is malformed, asks for what cannot be enforced, or is too costly to follow.
+    #[error("the answer cannot be held to this form: {0}")]
+    Grammar(String),
     /// The logits hold NaN or +∞, or rule out every token.
     #[error("the model gave logits that are NaN or infinite; its weights may be damaged")]
     NotFinite,

@@ -24,12 +24,12 @@ impl Answer {
     ///
     /// A stop string finishes the answer without the engine's knowing, so cancel the request then.
     /// Later events are ignored.
-    pub fn push(&mut self, event: Event, tokenizer: &Tokenizer) -> String {
+    pub fn push(&mut self, event: &Event, tokenizer: &Tokenizer) -> String {
         let mut text = String::new();
         if self.finish.is_some() {
             return text;
         }
-        match event {
+        match *event {
             Event::Token { token, .. } => {
                 self.tokens.push(token);
                 if !tokenizer.is_end(token) {
@@ -40,6 +40,7 @@ impl Answer {
                 text = self.stops.push(&self.characters.finish()) + &self.stops.finish();
                 self.finish = Some(reason);
             }
+            Event::Started { .. } | Event::Failed { .. } => {}
         }
         if self.stops.stopped() {
             self.finish = Some(Finish::Stop);
@@ -100,8 +101,11 @@ impl Iterator for Generation<'_> {
         if self.answer.finish.is_some() || self.engine.is_idle() {
             return None;
         }
-        let text = |&event| self.answer.push(event, self.tokenizer);
-        Some(self.engine.step().map(|events| events.iter().map(text).collect()))
+        let text = |event| match event {
+            Event::Failed { error, .. } if self.answer.finish.is_none() => Err(error),
+            event => Ok(self.answer.push(&event, self.tokenizer)),
+        };
+        Some(self.engine.step().and_then(|events| events.into_iter().map(text).collect()))
     }
 }
 

@@ -5,20 +5,26 @@
 //! [`Request`]s; each step runs a batch of them and reports [`Event`]s, which an [`Answer`] turns
 //! into text. A [`Scorer`] runs given tokens instead, for [`Perplexity`] and for comparing devices.
 
+mod draft;
 mod engine;
 mod error;
 mod generation;
+mod grammar;
 mod limits;
+mod logprobs;
 mod model;
 mod pages;
 mod perplexity;
 mod pretrained;
 mod scorer;
 
-pub use engine::{Engine, Event, Finish, Request, RequestId};
+pub use draft::Draft;
+pub use engine::{Engine, Event, Finish, Request, RequestId, Stats};
 pub use error::{Error, Result};
 pub use generation::{Answer, Generation};
+pub use grammar::{Grammar, Grammars};
 pub use limits::Limits;
+pub use logprobs::Logprobs;
 pub use model::{Architecture, Model};
 pub use perplexity::Perplexity;
 pub use pretrained::Pretrained;

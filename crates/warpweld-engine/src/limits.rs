@@ -1,10 +1,13 @@
 //! How much work a model is loaded for.
 
+use sysinfo::System;
 use warpweld_core::{Capacity, PAGE_TOKENS};
-use warpweld_ops::Device;
+use warpweld_ops::{Device, DeviceKind};
 
 use crate::pages::pages_for;
-use crate::{Error, Result};
+use crate::{Draft, Error, Model, Result};
+
+const MOST_PAGES: usize = Limits::MOST_TOKENS / PAGE_TOKENS;
 
 /// The sizes that decide how much memory a loaded model takes beyond its weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +31,49 @@ impl Limits {
         Self { context_tokens, sequences: 1, batch_tokens: None, pages: None }
     }
 
+    /// As many pages as the sequences can fill, or as fit beside `model` and `draft` in nine tenths
+    /// of a GPU's free memory. The CPU's memory is shared with other programs, so there the cache
+    /// takes half of what the weights leave. If no page fits it is one, which then fails to load.
+    pub fn pages_that_fit(
+        self,
+        model: &Model,
+        draft: Option<Draft>,
+        device: &Device,
+    ) -> Result<usize> {
+        let mut models = vec![model];
+        if let Some(Draft::Model(small)) = draft {
+            models.push(small);
+        }
+        let spare_bytes = match device.kind() {
+            DeviceKind::Auto | DeviceKind::Cpu => {
+                let weight_bytes = models.iter().map(|model| model.weight_bytes()).sum();
+                free_host_bytes().saturating_sub(weight_bytes) / 2
+            }
+            DeviceKind::Cuda(_) | DeviceKind::Sim => self.spare_gpu_bytes(&models, device)?,
+        };
+        let page_bytes: u64 = models.iter().map(|model| cache_bytes(model, 1)).sum();
+        let wanted = pages_for(self.context_tokens).saturating_mul(self.sequences).min(MOST_PAGES);
+        Ok((spare_bytes / page_bytes.max(1)).min(wanted as u64).max(1) as usize)
+    }
+
+    /// Only the back end knows what working memory a model takes. It refuses the largest cache
+    /// before it loads anything, and says then what the whole would have needed.
+    fn spare_gpu_bytes(self, models: &[&Model], device: &Device) -> Result<u64> {
+        let capacity = Self { pages: Some(MOST_PAGES), ..self }.capacity(device)?;
+        let mut spare_bytes = None;
+        for model in models {
+            match device.compile(model.plan(), model.weights(), capacity, &|_| {}) {
+                Err(warpweld_core::Error::OutOfMemory { needed_bytes, free_bytes }) => {
+                    let own_bytes = needed_bytes.saturating_sub(cache_bytes(model, MOST_PAGES));
+                    let before = spare_bytes.unwrap_or(free_bytes / 10 * 9);
+                    spare_bytes = Some(before.saturating_sub(own_bytes));
+                }
+                outcome => drop(outcome?),
+            }
+        }
+        Ok(spare_bytes.unwrap_or(u64::MAX))
+    }
+
     /// What to compile for. Each sequence gets one row of logits.
     pub(crate) fn capacity(self, device: &Device) -> Result<Capacity> {
         let Self { context_tokens, sequences, .. } = self;
@@ -48,4 +94,17 @@ impl Limits {
         let batch_tokens = batch_tokens.min(context_tokens * sequences).max(sequences);
         Ok(Capacity { batch_tokens, sequences, logit_rows: sequences, context_tokens, pages })
     }
+}
+
+fn cache_bytes(model: &Model, pages: usize) -> u64 {
+    (pages * PAGE_TOKENS) as u64 * model.plan().cache_bytes_per_token() as u64
+}
+
+/// In a container, its own limit counts too. Files that are cached there can be dropped.
+fn free_host_bytes() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    let allowed =
+        system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    system.available_memory().min(allowed.unwrap_or(u64::MAX))
 }

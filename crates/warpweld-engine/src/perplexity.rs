@@ -1,5 +1,6 @@
 //! How well a model predicts a text, by llama-perplexity's method.
 
+use crate::logprobs::log_sum_exp;
 use crate::{Error, Result, Scorer};
 
 /// A running measurement over chunks of a text.
@@ -24,8 +25,8 @@ impl Perplexity {
         }
         scorer.prompt(0, &input, chunk.len() / 2, |position, logits| {
             if let Some(&next) = chunk.get(position + 1) {
-                self.nats +=
-                    logits.get(next as usize).map_or(0.0, |&logit| surprise(logit, logits));
+                let surprise = |&logit| log_sum_exp(logits) - f64::from(logit);
+                self.nats += logits.get(next as usize).map_or(0.0, surprise);
                 self.tokens += 1;
             }
         })?;
@@ -41,11 +42,4 @@ impl Perplexity {
     pub fn tokens(&self) -> usize {
         self.tokens
     }
-}
-
-/// The negative logarithm of the probability of the token whose logit is `chosen`.
-fn surprise(chosen: f32, logits: &[f32]) -> f64 {
-    let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let total: f64 = logits.iter().map(|logit| f64::from((logit - top).exp())).sum();
-    total.ln() - f64::from(chosen - top)
 }

@@ -17,11 +17,12 @@
 //! ```
 //!
 //! To answer many requests at once, [`submit`](Engine::submit) them and [`step`](Engine::step) the
-//! engine.
+//! engine, or put it behind the [`server`].
 
 pub use warpweld_engine::*;
 pub use warpweld_formats as formats;
 pub use warpweld_ops as ops;
 pub use warpweld_ops::{Device, DeviceKind, DeviceOptions};
+pub use warpweld_server as server;
 pub use warpweld_text as text;
 pub use warpweld_text::{Chat, ChatTemplate, Tokenizer};

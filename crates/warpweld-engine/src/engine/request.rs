@@ -1,10 +1,8 @@
-//! What the engine is asked, what it answers, and how far a request has come.
+//! What the engine is asked, and what it answers.
 
-use warpweld_core::Sequence;
 use warpweld_core::sampling::Draw;
 
-use crate::pages::PageTable;
-use crate::{Error, Result, Sampling};
+use crate::{Error, Grammar, Logprobs, Result, Sampling};
 
 /// A prompt to continue.
 #[derive(Clone, Debug)]
@@ -19,6 +17,12 @@ pub struct Request {
     pub logit_bias: Vec<(u32, f32)>,
     /// Tokens that end the answer.
     pub end_tokens: Vec<u32>,
+    /// What the answer must match. It needs the tokenizer's end tokens in `end_tokens`.
+    pub grammar: Option<Grammar>,
+    /// Asks for each token's [`Logprobs`], with this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+    /// Whether it uses what earlier requests left in the cache, and leaves its own tokens there.
+    pub shares_cache: bool,
 }
 
 impl Request {
@@ -30,6 +34,9 @@ impl Request {
             sampling: Sampling::DEFAULT,
             logit_bias: Vec::new(),
             end_tokens: Vec::new(),
+            grammar: None,
+            logprobs: None,
+            shares_cache: true,
         }
     }
 
@@ -46,6 +53,27 @@ impl Request {
         }
         Ok(prompt_tokens.saturating_add(self.max_tokens).min(context_tokens))
     }
+
+    /// Checks that an engine with this context and vocabulary would take the request.
+    pub fn check(&self, context_tokens: usize, vocabulary: usize) -> Result<()> {
+        if let Some(token) = self.prompt.iter().find(|&&token| token as usize >= vocabulary) {
+            let reason = format!("the prompt has token {token}, and the model only {vocabulary}");
+            return Err(Error::Request(reason));
+        }
+        if let Some(count) = self.logprobs.filter(|&count| count > Logprobs::MOST_TOP) {
+            let most = Logprobs::MOST_TOP;
+            return Err(Error::Request(format!("there can be {most} top logprobs, not {count}")));
+        }
+        self.most_tokens(context_tokens)?;
+        self.draw(0, &self.prompt)
+            .check(vocabulary)
+            .map_err(|error| Error::Request(error.to_string()))
+    }
+
+    /// How the token after `history` is chosen.
+    pub(super) fn draw<'a>(&'a self, seed: u64, history: &'a [u32]) -> Draw<'a> {
+        Draw { settings: self.sampling, seed, logit_bias: &self.logit_bias, history }
+    }
 }
 
 /// Names a request within its engine.
@@ -53,22 +81,54 @@ impl Request {
 pub struct RequestId(pub(super) u64);
 
 /// Something that happened to a request in a step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub enum Event {
+    /// It left the queue for the first time.
+    Started {
+        /// The request.
+        id: RequestId,
+        /// The tokens of its prompt that were in the cache already.
+        cached_tokens: usize,
+    },
     /// The answer grew by a token, which may be an end token.
     Token {
         /// The request.
         id: RequestId,
         /// The token's id.
         token: u32,
+        /// Present if the request asked for them.
+        logprobs: Option<Logprobs>,
     },
-    /// The answer is whole. This is the request's last event.
+    /// The answer is whole.
     Finished {
         /// The request.
         id: RequestId,
         /// What ended it.
         reason: Finish,
     },
+    /// No next token could be chosen. Other requests go on.
+    Failed {
+        /// The request.
+        id: RequestId,
+        /// The cause.
+        error: Error,
+    },
+}
+
+impl Event {
+    /// The request that it happened to.
+    pub fn id(&self) -> RequestId {
+        let (Self::Started { id, .. }
+        | Self::Token { id, .. }
+        | Self::Finished { id, .. }
+        | Self::Failed { id, .. }) = self;
+        *id
+    }
+
+    /// Whether the request has left the engine with it.
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Finished { .. } | Self::Failed { .. })
+    }
 }
 
 /// Why an answer ended.
@@ -79,99 +139,4 @@ pub enum Finish {
     Stop,
     /// The answer reached its most tokens, or the end of the context.
     Length,
-}
-
-/// A request inside the engine.
-pub(super) struct Stream {
-    pub id: RequestId,
-    /// The length at which it ends.
-    pub most_tokens: usize,
-    /// Empty until it starts to run.
-    pub pages: PageTable,
-    /// The prompt, then the answer so far.
-    tokens: Vec<u32>,
-    /// How many of those are in the cache.
-    cached_tokens: usize,
-    prompt_tokens: usize,
-    sampling: Sampling,
-    seed: u64,
-    logit_bias: Vec<(u32, f32)>,
-    end_tokens: Vec<u32>,
-    finish: Option<Finish>,
-}
-
-impl Stream {
-    pub fn new(
-        id: RequestId,
-        request: Request,
-        context_tokens: usize,
-        vocabulary: usize,
-    ) -> Result<Self> {
-        if let Some(token) = request.prompt.iter().find(|&&token| token as usize >= vocabulary) {
-            let reason = format!("the prompt has token {token}, and the model only {vocabulary}");
-            return Err(Error::Request(reason));
-        }
-        let stream = Self {
-            id,
-            most_tokens: request.most_tokens(context_tokens)?,
-            pages: PageTable::default(),
-            prompt_tokens: request.prompt.len(),
-            tokens: request.prompt,
-            cached_tokens: 0,
-            sampling: request.sampling,
-            seed: request.sampling.seed.unwrap_or_else(rand::random),
-            logit_bias: request.logit_bias,
-            end_tokens: request.end_tokens,
-            finish: None,
-        };
-        stream.draw().check(vocabulary).map_err(|error| Error::Request(error.to_string()))?;
-        Ok(stream)
-    }
-
-    /// The tokens that have yet to run: the rest of the prompt, or the token chosen last.
-    pub fn pending_tokens(&self) -> usize {
-        self.tokens.len() - self.cached_tokens
-    }
-
-    pub fn finish(&self) -> Option<Finish> {
-        self.finish
-    }
-
-    /// The steps that it could run back to back: the rest of its answer, once that has begun.
-    pub fn most_steps(&self) -> usize {
-        let is_answering = self.tokens.len() > self.prompt_tokens;
-        if is_answering { self.most_tokens - self.tokens.len() } else { 1 }
-    }
-
-    /// The work of running the next `count` pending tokens, with pages for `steps` steps.
-    pub fn sequence(&self, count: usize, steps: usize) -> Sequence<'_> {
-        Sequence {
-            tokens: &self.tokens[self.cached_tokens..][..count],
-            position: self.cached_tokens,
-            pages: self.pages.covering(self.cached_tokens + count + steps - 1),
-            logit_rows: self.samples_after(count).into(),
-        }
-    }
-
-    /// How its next token is chosen.
-    pub fn draw(&self) -> Draw<'_> {
-        let (logit_bias, history) = (&self.logit_bias, &self.tokens);
-        Draw { settings: self.sampling, seed: self.seed, logit_bias, history }
-    }
-
-    /// Notes that `count` tokens ran, and the token chosen after them if they asked for one.
-    pub fn advance(&mut self, count: usize, token: Option<u32>) {
-        self.cached_tokens += count;
-        let caught_up = self.pending_tokens() == 0;
-        self.tokens.extend(token);
-        if token.is_some_and(|token| self.end_tokens.contains(&token)) {
-            self.finish = Some(Finish::Stop);
-        } else if caught_up && self.tokens.len() == self.most_tokens {
-            self.finish = Some(Finish::Length);
-        }
-    }
-
-    fn samples_after(&self, count: usize) -> bool {
-        count == self.pending_tokens() && self.tokens.len() < self.most_tokens
-    }
 }

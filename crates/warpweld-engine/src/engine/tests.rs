@@ -1,22 +1,27 @@
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use proptest::prelude::*;
-use warpweld_core::Batch;
 use warpweld_core::sampling::Draw;
 use warpweld_core::synthetic::Random;
+use warpweld_core::{Batch, PAGE_TOKENS};
 
 use super::*;
-use crate::Sampling;
+use crate::{Error, Logprobs, Penalties, Sampling};
 
 const VOCABULARY: usize = 50;
-/// A token that makes [`Hasher`] give NaN.
+/// A token that makes [`Hasher`] give NaN. It also fills pages that hold nothing.
 const POISON: u32 = VOCABULARY as u32 - 1;
+
+type Cache = Arc<Mutex<Vec<[u32; PAGE_TOKENS]>>>;
 
 /// A program whose logits are a hash of all that it reads back from its cache, so a page that is
 /// lost, shared or out of order changes the answer.
 struct Hasher {
     capacity: Capacity,
-    cache: HashMap<(usize, usize), u32>,
+    cache: Cache,
+    /// Added to the logit of the token from five places before, so that answers repeat themselves.
+    echo: f32,
     logits: Vec<f32>,
 }
 
@@ -24,17 +29,26 @@ impl Program for Hasher {
     fn forward(&mut self, batch: &Batch) -> warpweld_core::Result<&[f32]> {
         self.capacity.check(batch, VOCABULARY)?;
         self.logits.clear();
+        let mut cache = self.cache.lock().unwrap();
         for sequence in batch {
             for (position, &token) in (sequence.position..).zip(sequence.tokens) {
-                self.cache.insert(sequence.slot(position), token);
+                let (page, slot) = sequence.slot(position);
+                cache[page][slot] = token;
             }
         }
-        for sequence in batch.iter().filter(|sequence| sequence.logit_rows == 1) {
-            let read = (0..sequence.end()).map(|position| self.cache[&sequence.slot(position)]);
-            let hash = read.fold(1u64, |hash, token| hash.wrapping_mul(53) ^ u64::from(token));
-            self.logits.extend(Random::new(hash).values(VOCABULARY - 1, 1.0));
-            let poisoned = sequence.tokens.contains(&POISON);
-            self.logits.push(if poisoned { f32::NAN } else { f32::NEG_INFINITY });
+        for sequence in batch {
+            let read: Vec<_> =
+                sequence.pages.iter().flat_map(|&page| cache[page as usize]).collect();
+            for last in sequence.end() - sequence.logit_rows..sequence.end() {
+                let read = &read[..=last];
+                let hash =
+                    read.iter().fold(1u64, |hash, &id| hash.wrapping_mul(53) ^ u64::from(id));
+                let mut row = Random::new(hash).values(VOCABULARY, 1.0);
+                row[read[last.saturating_sub(4)] as usize] += self.echo;
+                row[POISON as usize] =
+                    if read.contains(&POISON) { f32::NAN } else { f32::NEG_INFINITY };
+                self.logits.extend(row);
+            }
         }
         Ok(&self.logits)
     }
@@ -46,6 +60,7 @@ impl Program for Hasher {
         draws: &[Draw],
         most_steps: usize,
     ) -> warpweld_core::Result<Vec<Option<u32>>> {
+        Draw::check_count(draws, batch)?;
         let mut histories: Vec<_> = draws.iter().map(|draw| draw.history.to_vec()).collect();
         let mut chosen = Vec::new();
         for step in 0..most_steps.min(self.capacity.sequences) {
@@ -65,36 +80,116 @@ impl Program for Hasher {
     }
 }
 
-fn engine(context_tokens: usize, sequences: usize, batch_tokens: usize, pages: usize) -> Engine {
-    let capacity =
-        Capacity { batch_tokens, sequences, logit_rows: sequences, context_tokens, pages };
-    let program = Hasher { capacity, cache: HashMap::new(), logits: Vec::new() };
-    Engine::with_program(Box::new(program), capacity, VOCABULARY)
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Answer {
+    tokens: Vec<u32>,
+    logprobs: Vec<Logprobs>,
+    finish: Option<Finish>,
+}
+
+/// An engine whose pages are audited after every step, and what it has said.
+struct Rig {
+    engine: Engine,
+    cache: Cache,
+    answers: BTreeMap<RequestId, Answer>,
+    cached_tokens: BTreeMap<RequestId, usize>,
+    failed: Vec<RequestId>,
+}
+
+fn hasher(capacity: Capacity, echo: f32) -> (Box<dyn Program>, Cache) {
+    let cache = Cache::new(Mutex::new(vec![[POISON; PAGE_TOKENS]; capacity.pages]));
+    (Box::new(Hasher { capacity, cache: cache.clone(), echo, logits: Vec::new() }), cache)
+}
+
+impl Rig {
+    const ECHO: f32 = 3.0;
+
+    fn new(context_tokens: usize, sequences: usize, batch_tokens: usize, pages: usize) -> Self {
+        let logit_rows = sequences.max(CHECKED_TOKENS);
+        let capacity = Capacity { batch_tokens, sequences, logit_rows, context_tokens, pages };
+        let (program, cache) = hasher(capacity, Self::ECHO);
+        let (answers, cached_tokens, failed) = Default::default();
+        let engine = Engine::with_program(program, capacity, VOCABULARY);
+        Self { engine, cache, answers, cached_tokens, failed }
+    }
+
+    /// Adds a draft model that differs from the main one by its `echo`.
+    fn assisted(mut self, echo: f32) -> Self {
+        let assistant = Assistant::new(hasher(self.engine.capacity, echo).0, VOCABULARY);
+        self.engine.drafter = Some(Drafter::Model(assistant));
+        self
+    }
+
+    fn submit(&mut self, request: Request) -> RequestId {
+        self.engine.submit(request).unwrap()
+    }
+
+    /// Returns how many tokens it gave.
+    fn step(&mut self) -> u64 {
+        let before = self.engine.stats().generated_tokens;
+        for event in self.engine.step().unwrap() {
+            let answer = self.answers.entry(event.id()).or_default();
+            assert_eq!(answer.finish, None);
+            match event {
+                Event::Started { id, cached_tokens } => {
+                    assert_eq!(self.cached_tokens.insert(id, cached_tokens), None);
+                }
+                Event::Token { token, logprobs, .. } => {
+                    answer.tokens.push(token);
+                    answer.logprobs.extend(logprobs);
+                }
+                Event::Finished { reason, .. } => answer.finish = Some(reason),
+                Event::Failed { id, error } => {
+                    assert!(matches!(error, Error::NotFinite));
+                    self.failed.push(id);
+                }
+            }
+        }
+        let Scheduler { running, waiting, pool, .. } = &self.engine.scheduler;
+        let tables = running.iter().chain(waiting);
+        for &page in pool.audit(tables.map(|it| (&it.pages, &it.tokens[..it.cached_tokens]))) {
+            self.cache.lock().unwrap()[page as usize].fill(POISON);
+        }
+        self.engine.stats().generated_tokens - before
+    }
+
+    fn drain(&mut self) {
+        while !self.engine.is_idle() {
+            self.step();
+        }
+        assert_eq!(self.engine.stats().held_pages, 0);
+    }
+
+    /// The answer, and how much of its prompt was cached.
+    fn ask(&mut self, request: Request) -> (Answer, usize) {
+        let id = self.submit(request);
+        self.drain();
+        (self.answers[&id].clone(), self.cached_tokens[&id])
+    }
+}
+
+fn prompt(tokens: usize, seed: u64) -> Vec<u32> {
+    Random::new(seed).tokens(tokens, POISON as usize)
 }
 
 fn request(prompt_tokens: usize, max_tokens: usize, seed: u64) -> Request {
-    let prompt = Random::new(seed).tokens(prompt_tokens, POISON as usize);
     let sampling = Sampling { seed: Some(seed), ..Sampling::DEFAULT };
-    Request { max_tokens, sampling, ..Request::new(prompt) }
+    Request { max_tokens, sampling, ..Request::new(prompt(prompt_tokens, seed)) }
 }
 
-type Answer = (Vec<u32>, Option<Finish>);
-
-fn step(engine: &mut Engine, answers: &mut BTreeMap<RequestId, Answer>) {
-    for &event in engine.step().unwrap() {
-        match event {
-            Event::Token { id, token } => answers.entry(id).or_default().0.push(token),
-            Event::Finished { id, reason } => answers.entry(id).or_default().1 = Some(reason),
-        }
+prop_compose! {
+    /// Prompts share one of two stems, and so pages.
+    fn any_request()(
+        (stem, stem_tokens, own_tokens) in (0..2u64, 0..140usize, 1..20usize),
+        (max_tokens, seed) in (0..120usize, 0..3u64),
+        (shares_cache, logprobs) in (prop::bool::weighted(0.8), prop::option::weighted(0.2, 0..3usize)),
+        presence in prop::sample::select(&[0.0, 0.0, 0.5]),
+    ) -> Request {
+        let mut request = Request { shares_cache, logprobs, end_tokens: vec![3], ..request(own_tokens, max_tokens, seed) };
+        request.prompt.splice(..0, prompt(stem_tokens, 9 + stem));
+        request.sampling.penalties = Penalties { presence, ..Penalties::NONE };
+        request
     }
-}
-
-fn alone(mut engine: Engine, request: Request) -> Answer {
-    let (id, mut answers) = (engine.submit(request).unwrap(), BTreeMap::new());
-    while !engine.is_idle() {
-        step(&mut engine, &mut answers);
-    }
-    answers.remove(&id).unwrap()
 }
 
 proptest! {
@@ -105,70 +200,142 @@ proptest! {
     })]
 
     #[test]
-    fn company_changes_no_answer_and_loses_no_page(
-        arrivals in prop::collection::vec((1..140usize, 0..70usize, 0..4usize, 0..5u8), 1..12),
+    fn sharing_preemption_and_guessing_change_no_answer_and_lose_no_page(
+        arrivals in prop::collection::vec((any_request(), 0..12usize, 0..5u8), 1..12),
         sequences in 1..6usize,
-        batch_tokens in 5..100usize,
-        pages in 3..12usize,
+        batch_tokens in CHECKED_TOKENS..100,
+        pages in 4..12usize,
+        drafter in 0..3u8,
     ) {
-        let mut shared = engine(192, sequences, batch_tokens, pages);
-        let (mut answers, mut kept) = (BTreeMap::new(), Vec::new());
-        for (seed, (prompt_tokens, max_tokens, steps, fate)) in (0..).zip(arrivals) {
-            let request = Request { end_tokens: vec![3], ..request(prompt_tokens, max_tokens, seed) };
-            let id = shared.submit(request.clone()).unwrap();
-            (0..steps).for_each(|_| step(&mut shared, &mut answers));
-            if fate == 0 { shared.cancel(id) } else { kept.push((id, request)) }
+        let mut shared = Rig::new(256, sequences, batch_tokens, pages);
+        match drafter {
+            0 => shared.engine.drafter = Some(Drafter::Ngram),
+            1 => shared = shared.assisted(2.0),
+            _ => {}
         }
-        while !shared.is_idle() {
-            step(&mut shared, &mut answers);
+        let mut kept = Vec::new();
+        for (request, steps, fate) in arrivals {
+            let id = shared.submit(request.clone());
+            (0..steps).for_each(|_| _ = shared.step());
+            if fate == 0 { shared.engine.cancel(id) } else { kept.push((id, request)) }
         }
-        prop_assert_eq!(shared.free_pages(), pages);
+        shared.drain();
         for (id, request) in kept {
-            prop_assert_eq!(&answers[&id], &alone(engine(192, 1, 192, 3), request));
+            prop_assert_eq!(&shared.answers[&id], &Rig::new(256, 1, 256, 4).ask(request).0);
         }
     }
 }
 
 #[test]
 fn answers_end_at_their_length_the_context_or_an_end_token() {
-    let answer = |request| alone(engine(64, 1, 16, 1), request);
+    let answer = |request| Rig::new(64, 1, 16, 1).ask(request).0;
     for (max_tokens, length) in [(0, 0), (3, 3), (1000, 4)] {
-        let (tokens, reason) = answer(request(60, max_tokens, 1));
-        assert_eq!((tokens.len(), reason), (length, Some(Finish::Length)));
+        let Answer { tokens, finish, .. } = answer(request(60, max_tokens, 1));
+        assert_eq!((tokens.len(), finish), (length, Some(Finish::Length)));
     }
-    let first = answer(request(60, 1, 1)).0;
-    let ending = Request { end_tokens: first.clone(), ..request(60, 9, 1) };
-    assert_eq!(answer(ending), (first, Some(Finish::Stop)));
+    let first = answer(request(60, 1, 1));
+    let ending = Request { end_tokens: first.tokens.clone(), ..request(60, 9, 1) };
+    assert_eq!(answer(ending), Answer { finish: Some(Finish::Stop), ..first });
+}
+
+#[test]
+fn whole_pages_of_a_prefix_are_reused() {
+    for (common_tokens, reused_tokens) in [(63, 0), (64, 64), (65, 64)] {
+        let mut rig = Rig::new(256, 1, 32, 8);
+        let a = Request { sampling: Sampling::GREEDY, ..request(150, 20, 1) };
+        let mut b = a.clone();
+        b.prompt[common_tokens] = (b.prompt[common_tokens] + 1) % POISON;
+        let (first, _) = rig.ask(a.clone());
+        assert_eq!(rig.ask(a.clone()), (first.clone(), 128));
+        assert_eq!(rig.ask(b).1, reused_tokens);
+        assert_eq!(rig.ask(a.clone()), (first.clone(), 128));
+        assert_eq!(rig.ask(Request { shares_cache: false, ..a }), (first, 0));
+    }
+}
+
+#[test]
+fn twins_compute_their_prompt_once() {
+    let mut rig = Rig::new(256, 4, 256, 16);
+    (0..4).for_each(|_| _ = rig.submit(request(130, 5, 1)));
+    rig.drain();
+    assert_eq!(Vec::from_iter(rig.cached_tokens.into_values()), [0, 128, 128, 128]);
+}
+
+#[test]
+fn the_newest_request_gives_way_when_pages_run_out() {
+    let mut rig = Rig::new(256, 2, 64, 4);
+    let requests = [1, 2].map(|seed| request(10, 200, seed));
+    let [older, newer] = requests.clone().map(|request| rig.submit(request));
+    while rig.answers.get(&older).is_none_or(|answer| answer.finish.is_none()) {
+        rig.step();
+    }
+    assert_eq!((rig.engine.stats().preemptions, rig.answers[&newer].finish), (1, None));
+    rig.drain();
+    assert_eq!(rig.answers[&newer], Rig::new(256, 1, 64, 4).ask(requests[1].clone()).0);
+}
+
+#[test]
+fn a_draft_model_that_agrees_is_always_right_even_after_a_cached_prefix() {
+    let mut rig = Rig::new(256, 1, 32, 4).assisted(Rig::ECHO);
+    assert_eq!([1, 2].map(|_| rig.ask(request(100, 41, 1)).1), [0, 64]);
+    let stats = rig.engine.stats();
+    assert_eq!((stats.drafted_tokens, stats.accepted_tokens), (70, 70));
+}
+
+#[test]
+fn repetition_is_guessed_and_novelty_is_not() {
+    let guesses = |logit_bias| {
+        let mut rig = Rig::new(256, 1, 32, 4);
+        rig.engine.drafter = Some(Drafter::Ngram);
+        let sampling = Sampling { temperature: 50.0, top_k: 0, ..request(1, 1, 1).sampling };
+        rig.ask(Request { logit_bias, sampling, ..request(20, 200, 1) });
+        (rig.engine.stats().drafted_tokens, rig.engine.stats().accepted_tokens)
+    };
+    let (drafted, accepted) = guesses(vec![(7, 100.0)]);
+    assert!(accepted > 160 && drafted == accepted, "{accepted} of {drafted}");
+    // Random tokens repeat four of themselves now and then.
+    assert!(guesses(Vec::new()).0 < 10);
+}
+
+#[test]
+fn logprobs_are_the_models_own() {
+    let logits = [0.2f32, 0.1, 0.4, 0.3].map(|probability| probability.ln() + 5.0);
+    let Logprobs { chosen, top } = Logprobs::new(&logits, 1, 2);
+    assert_eq!((top.len(), top[0].0, top[1].0), (2, 2, 3));
+    for (logprob, probability) in [(chosen, 0.1), (top[0].1, 0.4), (top[1].1, 0.3)] {
+        assert!((logprob.exp() - probability).abs() < 1e-6);
+    }
+    assert_eq!(Logprobs::new(&logits, 1, 0), Logprobs { chosen, top: Vec::new() });
 }
 
 #[test]
 fn requests_without_a_seed_differ() {
-    let answer = || alone(engine(64, 1, 16, 1), Request::new(vec![1]));
-    assert_ne!(answer(), answer());
+    let answer = || Rig::new(64, 1, 16, 1).ask(Request::new(prompt(5, 1)));
+    assert_ne!([answer(), answer()], [answer(), answer()]);
 }
 
 #[test]
 fn steps_run_ahead_once_answers_have_begun_and_while_none_waits() {
-    let mut engine = engine(64, 4, 16, 1);
-    engine.submit(request(1, 20, 1)).unwrap();
-    assert_eq!([(); 2].map(|()| engine.step().unwrap().len()), [1, 4]);
-    assert_eq!(engine.step_at_most(2).unwrap().len(), 2);
-    engine.submit(request(1, 20, 2)).unwrap();
-    assert_eq!(engine.step().unwrap().len(), 1);
+    let mut rig = Rig::new(64, 4, 16, 1);
+    rig.submit(request(1, 20, 1));
+    assert_eq!([rig.step(), rig.step()], [1, 4]);
+    assert_eq!(rig.engine.step_at_most(2).unwrap().len(), 2);
+    rig.submit(request(1, 20, 2));
+    assert_eq!(rig.step(), 1);
 }
 
 #[test]
 fn a_long_prompt_does_not_stall_an_answer() {
-    let (mut engine, mut answers) = (engine(192, 2, 8, 6), BTreeMap::new());
-    let short = engine.submit(request(2, 99, 1)).unwrap();
-    engine.submit(request(150, 1, 2)).unwrap();
-    (0..10).for_each(|_| step(&mut engine, &mut answers));
-    assert_eq!((answers.len(), answers[&short].0.len()), (1, 10));
+    let mut rig = Rig::new(192, 2, 8, 6);
+    let short = rig.submit(request(2, 99, 1));
+    let long = rig.submit(request(150, 1, 2));
+    (0..10).for_each(|_| _ = rig.step());
+    assert_eq!([short, long].map(|id| rig.answers[&id].tokens.len()), [10, 0]);
 }
 
 #[test]
 fn requests_that_cannot_run_are_refused() {
-    let error = |request| engine(64, 1, 16, 1).submit(request).unwrap_err().to_string();
+    let error = |request| Rig::new(64, 1, 16, 1).engine.submit(request).unwrap_err().to_string();
     assert!(error(request(65, 1, 1)).contains("65 tokens, and the context holds 64"));
     assert!(error(request(64, 1, 1)).contains("64 tokens, and the context holds 64"));
     assert!(error(request(0, 1, 1)).contains("empty"));
@@ -179,11 +346,9 @@ fn requests_that_cannot_run_are_refused() {
 }
 
 #[test]
-fn a_failed_step_frees_its_pages_and_the_queue_goes_on() {
-    let (mut engine, mut answers) = (engine(64, 1, 16, 1), BTreeMap::new());
-    engine.submit(Request::new(vec![POISON])).unwrap();
-    let next = engine.submit(request(3, 1, 1)).unwrap();
-    assert!(matches!(engine.step(), Err(Error::NotFinite)));
-    step(&mut engine, &mut answers);
-    assert_eq!(answers[&next].1, Some(Finish::Length));
+fn logits_of_nan_fail_only_their_own_request() {
+    let mut rig = Rig::new(64, 2, 16, 2);
+    let poisoned = rig.submit(Request::new(vec![POISON]));
+    assert_eq!(rig.ask(request(3, 5, 1)).0.finish, Some(Finish::Length));
+    assert_eq!(rig.failed, [poisoned]);
 }

@@ -4,6 +4,7 @@ mod errors;
 mod measuring;
 mod models;
 mod running;
+mod serving;
 mod tiny;
 
 use std::path::Path;

@@ -25,6 +25,11 @@ pub fn write(bytes: impl AsRef<[u8]>) -> Result<()> {
     })
 }
 
+/// Writes a piece of text to standard error, and carries on if nobody is listening.
+pub fn aside(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
 /// Writes one line of JSON to standard output.
 pub fn write_json(value: &impl serde::Serialize) -> Result<()> {
     write(serde_json::to_string(value)? + "\n")

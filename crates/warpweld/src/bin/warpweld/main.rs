@@ -3,8 +3,11 @@
 mod commands;
 mod console;
 mod device;
+mod draft;
 mod input;
 mod model;
+mod sampling;
+mod session;
 mod timeline;
 
 use std::process::ExitCode;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use indicatif::{HumanBytes, ProgressBar};
 use warpweld::formats::Progress;
-use warpweld::{Device, Engine, Limits, Model, Pretrained, Scorer};
+use warpweld::{Device, Draft, Engine, Limits, Model, Pretrained, Scorer};
 
 use crate::console::{byte_bar, note};
 
@@ -39,10 +39,18 @@ pub fn download_progress() -> impl FnMut(Progress) {
     }
 }
 
-/// [`Engine::new`], with a progress bar.
-pub fn load_engine(model: &Model, device: &Device, limits: Limits) -> Result<Engine> {
+/// [`Engine::with_draft`], with a progress bar.
+pub fn load_engine(
+    model: &Model,
+    draft: Option<Draft>,
+    device: &Device,
+    limits: Limits,
+) -> Result<Engine> {
     let bar = loading_bar(model);
-    Ok(Engine::new(model, device, limits, &|bytes| bar.inc(bytes))?)
+    if let Some(Draft::Model(small)) = draft {
+        bar.inc_length(small.weight_bytes());
+    }
+    Ok(Engine::with_draft(model, draft, device, limits, &|bytes| bar.inc(bytes))?)
 }
 
 /// [`Scorer::new`], with a progress bar.

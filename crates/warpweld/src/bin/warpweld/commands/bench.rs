@@ -87,7 +87,7 @@ impl Bench {
         let model = self.model.open()?.model()?;
         let device = self.device.open()?;
         let limits = self.limits(&tests, self.batch.unwrap_or(device.batch_tokens()))?;
-        let mut engine = load_engine(&model, &device, limits)?;
+        let mut engine = load_engine(&model, None, &device, limits)?;
 
         let (mut random, mut timings, mut timeline) =
             (Random::new(0), Vec::new(), Timeline::default());
@@ -177,6 +177,7 @@ impl Test {
         let request = |seed| Request {
             max_tokens,
             sampling: Sampling { seed: Some(seed), ..Sampling::DEFAULT },
+            shares_cache: false,
             ..Request::new(prompt(self.prompt_tokens()))
         };
         let ids = (0..self.streams as u64).map(request).map(|request| engine.submit(request));

@@ -1,6 +1,7 @@
 //! One module for each command: its flags, and what it does.
 
 mod bench;
+mod chat;
 mod compare;
 mod info;
 mod logits;
@@ -8,6 +9,7 @@ mod ops;
 mod perplexity;
 mod pull;
 mod run;
+mod serve;
 mod tokenize;
 
 use anyhow::Result;
@@ -18,6 +20,10 @@ use warpweld::Limits;
 pub enum Command {
     /// Answer a prompt
     Run(run::Run),
+    /// Hold a conversation in the terminal
+    Chat(chat::Converse),
+    /// Answer requests over HTTP, in OpenAI's protocol
+    Serve(serve::Serve),
     /// Print a text's token ids
     Tokenize(tokenize::Tokenize),
     /// Measure how well a model predicts a text, as llama-perplexity does
@@ -42,6 +48,8 @@ impl Command {
     pub fn execute(self) -> Result<()> {
         match self {
             Self::Run(command) => command.execute(),
+            Self::Chat(command) => command.execute(),
+            Self::Serve(command) => command.execute(),
             Self::Tokenize(command) => command.execute(),
             Self::Perplexity(command) => command.execute(),
             Self::Bench(command) => command.execute(),
@@ -58,6 +66,6 @@ impl Command {
 const MOST_LOGIT_ROWS: usize = 256;
 
 /// Parses a count. The upper limit keeps sums and products of two counts from overflowing.
-fn at_least(least: usize) -> RangedU64ValueParser<usize> {
+pub fn at_least(least: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least as u64..=Limits::MOST_TOKENS as u64)
 }

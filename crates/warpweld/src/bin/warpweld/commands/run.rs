@@ -4,15 +4,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde_json::json;
-use warpweld::{
-    Chat, Error, Finish, Limits, Model, Penalties, Pretrained, Request, Sampling, Tokenizer,
-};
+use warpweld::{Chat, Error, Finish, Limits, Model, Pretrained, Request, Tokenizer};
 
 use super::at_least;
 use crate::console::{self, note};
 use crate::device::DeviceArgs;
+use crate::draft::{DraftArg, DraftSource};
 use crate::input::Input;
 use crate::model::{ModelArg, load_engine, warn_past_training};
+use crate::sampling::SamplingArgs;
 
 /// The room that an answer gets when neither `-n` nor `-c` says.
 const ANSWER_TOKENS: usize = 4096;
@@ -37,6 +37,9 @@ pub struct Run {
     /// End the answer before this text. May be repeated
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// Add to a token's logit, as in 15043+1.5 or 15043-inf. May be repeated
+    #[arg(short, long, value_name = "ID±BIAS", value_parser = logit_bias)]
+    logit_bias: Vec<(u32, f32)>,
     /// Tokens of context; 0 for the model's own [default: the prompt and -n, or 4096 more]
     #[arg(short, long, value_name = "N", value_parser = at_least(0))]
     ctx_size: Option<usize>,
@@ -44,59 +47,11 @@ pub struct Run {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    draft: DraftArg,
+    #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
     device: DeviceArgs,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sampling")]
-struct SamplingArgs {
-    /// The temperature; 0 always takes the likeliest token
-    #[arg(long, alias = "temperature", value_name = "T")]
-    #[arg(default_value_t = Sampling::DEFAULT.temperature)]
-    temp: f32,
-    /// Keep the K likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "K", default_value_t = Sampling::DEFAULT.top_k)]
-    top_k: usize,
-    /// Keep the fewest tokens that hold this share of the probability; 1 keeps all
-    #[arg(long, value_name = "P", default_value_t = Sampling::DEFAULT.top_p)]
-    top_p: f32,
-    /// Drop tokens less likely than this share of the likeliest; 0 keeps all
-    #[arg(long, value_name = "P", default_value_t = Sampling::DEFAULT.min_p)]
-    min_p: f32,
-    /// How many of the latest tokens the penalties count; -1 for all
-    #[arg(long, value_name = "N", default_value_t = Penalties::NONE.window_tokens as i64)]
-    #[arg(value_parser = clap::value_parser!(i64).range(-1..))]
-    repeat_last_n: i64,
-    /// Divide the logits of those tokens by this; 1 changes nothing
-    #[arg(long, value_name = "X", default_value_t = Penalties::NONE.repeat)]
-    repeat_penalty: f32,
-    /// Take this off the logits of those tokens
-    #[arg(long, value_name = "X", default_value_t = Penalties::NONE.presence)]
-    presence_penalty: f32,
-    /// Take this off the logits of those tokens, for each time that they appear
-    #[arg(long, value_name = "X", default_value_t = Penalties::NONE.frequency)]
-    frequency_penalty: f32,
-    /// Add to a token's logit, as in 15043+1.5 or 15043-inf. May be repeated
-    #[arg(short, long, value_name = "ID±BIAS", value_parser = logit_bias)]
-    logit_bias: Vec<(u32, f32)>,
-    /// Makes the answer repeatable [default: random]
-    #[arg(short, long, value_name = "N")]
-    seed: Option<u64>,
-}
-
-impl SamplingArgs {
-    fn settings(&self) -> Sampling {
-        let Self { temp: temperature, top_k, top_p, min_p, seed, .. } = *self;
-        let penalties = Penalties {
-            window_tokens: self.repeat_last_n.try_into().unwrap_or(usize::MAX),
-            repeat: self.repeat_penalty,
-            presence: self.presence_penalty,
-            frequency: self.frequency_penalty,
-        };
-        Sampling { temperature, top_k, top_p, min_p, penalties, seed }
-    }
 }
 
 fn logit_bias(text: &str) -> Result<(u32, f32), &'static str> {
@@ -107,15 +62,15 @@ fn logit_bias(text: &str) -> Result<(u32, f32), &'static str> {
 
 impl Run {
     pub fn execute(self) -> Result<()> {
-        let sampling = self.sampling.settings();
-        sampling.check()?;
+        let sampling = self.sampling.settings()?;
         let text = self.input.prompt()?;
         let files = self.model.open()?;
         let (model, tokenizer) = (files.model()?, files.tokenizer()?);
         let request = Request {
             max_tokens: self.max_tokens().unwrap_or(usize::MAX),
             sampling,
-            logit_bias: self.sampling.logit_bias.clone(),
+            logit_bias: self.logit_bias.clone(),
+            shares_cache: false,
             ..Request::new(self.prompt(&files, &tokenizer, &text)?)
         };
         let (prompt_tokens, max_tokens) = (request.prompt.len(), request.max_tokens);
@@ -123,7 +78,10 @@ impl Run {
         let context_tokens = request.most_tokens(self.context_tokens(&model, prompt_tokens))?;
         warn_past_training(&model, context_tokens);
 
-        let mut engine = load_engine(&model, &self.device.open()?, Limits::new(context_tokens))?;
+        let source = self.draft.open(&files)?;
+        let draft = source.as_ref().map(DraftSource::as_draft);
+        let mut engine =
+            load_engine(&model, draft, &self.device.open()?, Limits::new(context_tokens))?;
         let stops: Vec<&str> = self.stop.iter().map(String::as_str).collect();
         let mut generation = engine.generate(&tokenizer, request, &stops)?;
         let (start, mut prompt_time, mut text) = (Instant::now(), None, String::new());
@@ -159,6 +117,15 @@ impl Run {
             // The first token comes with the prompt.
             rate(answer_tokens.saturating_sub(1), time - prompt_time),
         );
+        drop(generation);
+        if draft.is_some() {
+            let stats = engine.stats();
+            note!(
+                "draft: {} of {} guesses were right",
+                stats.accepted_tokens,
+                stats.drafted_tokens
+            );
+        }
         Ok(())
     }
 

@@ -1,0 +1,47 @@
+//! `/tokenize` and `/detokenize`, which take vLLM's fields or llama.cpp's.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::chat::ChatRequest;
+use crate::body::fields;
+use crate::error::{Result, require};
+use crate::model::Model;
+
+#[derive(Deserialize)]
+struct Text {
+    #[serde(alias = "content")]
+    prompt: String,
+    #[serde(alias = "add_special")]
+    add_special_tokens: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct Tokens {
+    tokens: Vec<u32>,
+}
+
+/// The ids that a completion of the same `prompt` or `messages` would be given.
+pub fn tokenize(model: &Model, body: &Value) -> Result<Value> {
+    let tokens = if body.get("messages").is_some() {
+        fields::<ChatRequest>(body)?.prompt(model)?
+    } else {
+        match fields(body)? {
+            Text { prompt, add_special_tokens: Some(false) } => {
+                model.tokenizer.encode_raw(&prompt)?
+            }
+            Text { prompt, .. } => model.tokenizer.encode_prompt(&prompt)?,
+        }
+    };
+    Ok(json!({"count": tokens.len(), "max_model_len": model.context_tokens, "tokens": tokens}))
+}
+
+/// The text of some ids, with control tokens spelled out.
+pub fn detokenize(model: &Model, body: &Value) -> Result<Value> {
+    let (Tokens { tokens }, count) = (fields(body)?, model.vocabulary);
+    let top = tokens.iter().copied().max().unwrap_or(0);
+    require!((top as usize) < count, "tokens", "there is no token {top} of {count}");
+    let bytes: Vec<_> = tokens.iter().flat_map(|&id| model.tokenizer.token_spelling(id)).collect();
+    let text = String::from_utf8_lossy(&bytes);
+    Ok(json!({"prompt": text, "content": text}))
+}

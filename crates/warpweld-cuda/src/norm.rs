@@ -72,7 +72,7 @@ impl NormStage {
             for pair in [0, 2] {
                 let [low, high] = [pair, pair + 1]
                     .map(|at| stage.outputs(|input| [values, weights][input][at])[0]);
-                operand.pair(row, column + pair as u32).store_if(has, Val::pack(low, high));
+                handoff.write(has, operand.pair(row, column + pair as u32), [Val::pack(low, high)]);
             }
         }
     }

@@ -12,6 +12,7 @@ use warpweld_ptx::prelude::*;
 use crate::attention::decode::{Decode, Share};
 use crate::attention::{Layer, Shape, Splits};
 use crate::embed::{Embed, EmbedArgs};
+use crate::norm::NormStage;
 use crate::product::{Finish, GemvStage, Input, Product, ProductArgs};
 use crate::runtime::{KernelSpec, Properties};
 use crate::stage::{Drainer, Handoff, Operand, OperandLayout, Ring, Team, UNWRITTEN};
@@ -26,9 +27,11 @@ fn warps() -> u32 {
 /// The code of a step.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Body {
-    /// The lookup of the token.
+    /// The lookup of the tokens.
     Embed(Embed),
-    /// A product, with its norm if it has one.
+    /// The norm of a residual stream of this width, for several tokens.
+    Norm(u32),
+    /// A product. For one token, it includes its norm.
     Product(GemvStage),
     /// Attention.
     Attention(Decode),
@@ -39,7 +42,7 @@ record! {
     pub struct WeldStep {
         /// The index of its [`Body`].
         body: u32,
-        /// The arguments of a product. Attention writes to the `output` of these too.
+        /// The arguments of a product. A norm has its own among these, and attention its output.
         product: ProductArgs,
         /// The arguments of attention.
         layer: Layer,
@@ -72,6 +75,8 @@ record! {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Weld {
     bodies: Vec<Body>,
+    /// The number of tokens, rounded up to 1, 2, 4 or 8.
+    rows: u32,
     ring_bytes: u32,
     /// Whether it writes [`WeldArgs::clocks`].
     pub timed: bool,
@@ -79,16 +84,17 @@ pub struct Weld {
 
 impl Weld {
     /// The kernel of these bodies, unless the device has too few blocks for them or too little room.
-    pub fn new(bodies: Vec<Body>, device: &Properties) -> Option<Self> {
+    pub fn new(bodies: Vec<Body>, rows: u32, device: &Properties) -> Option<Self> {
         let blocks = device.multiprocessors as u32;
         if bodies
             .iter()
-            .any(|body| matches!(body, Body::Attention(stage) if stage.head_sets() > blocks))
+            .any(|body| matches!(body, Body::Attention(stage) if stage.head_sets() * rows > blocks))
+            || rows > blocks
         {
             return None;
         }
         let needs = bodies.iter().map(|body| match body {
-            Body::Embed(_) => (0, 0),
+            Body::Embed(_) | Body::Norm(_) => (4 * warps(), 0),
             Body::Product(stage) => (stage.scratch_bytes(), stage.parcel_bytes()),
             Body::Attention(stage) => (stage.scratch_bytes(), 0),
         });
@@ -96,7 +102,17 @@ impl Weld {
         let shared_bytes = device.shared_bytes_per_block as u32;
         let ring_bytes = shared_bytes.checked_sub(scratch + Ring::SIGNAL_BYTES + 128)? / 128 * 128;
         let ring_bytes = ring_bytes.min(crate::tune("W_RING", 999) * 1024);
-        (ring_bytes >= FEWEST_PARCELS * parcel).then_some(Self { bodies, ring_bytes, timed: false })
+        (ring_bytes >= FEWEST_PARCELS * parcel).then_some(Self {
+            bodies,
+            rows,
+            ring_bytes,
+            timed: false,
+        })
+    }
+
+    /// The number that one of its bodies has in the table.
+    pub fn number(&self, body: &Body) -> u32 {
+        self.bodies.iter().take_while(|&other| other != body).count() as u32
     }
 
     /// Runs `visit` on the body and the arguments of each step.
@@ -117,11 +133,16 @@ impl Weld {
 }
 
 impl Body {
-    /// A product. It normalises the residual stream, unless it adds to it.
-    pub fn product(product: Product, device: &Properties) -> Self {
-        let input = if product.finish == Finish::Add { Input::Staged } else { Input::Normed };
-        let most_blocks = device.multiprocessors as u32;
-        Self::Product(GemvStage { product, tokens: 1, input, warps: warps(), most_blocks })
+    /// A product for `rows` tokens. Its operand may take two fifths of shared memory.
+    pub fn product(product: Product, rows: u32, device: &Properties) -> Self {
+        let input = match rows * product.columns * 2 {
+            _ if rows == 1 && product.finish != Finish::Add => Input::Normed,
+            bytes if rows == 1 || bytes <= device.shared_bytes_per_block as u32 * 2 / 5 => {
+                Input::Staged
+            }
+            _ => Input::Direct,
+        };
+        Self::Product(GemvStage::new(product, rows, input, warps(), device))
     }
 
     /// Attention. Its keys and values may take a third of shared memory, and the ring has the rest.
@@ -130,24 +151,41 @@ impl Body {
         Self::Attention(Decode::new(shape, warps(), scratch_bytes))
     }
 
-    fn run(&self, team: Team, scratch: SharedMemory, ring: Drainer, step: &WeldStep<Traced>) {
-        let (block, handoff) = (block_index(Axis::X), Handoff::Poll);
+    fn run(
+        &self,
+        team: Team,
+        mut scratch: SharedMemory,
+        ring: Drainer,
+        step: &WeldStep<Traced>,
+        rows: u32,
+    ) {
+        let (block, handoff, args) = (block_index(Axis::X), Handoff::Poll, &step.product);
         // Products leave the last blocks idle most often, so the other steps start from that end.
         let spare = grid_blocks(Axis::X) - 1 - block;
+        let output =
+            Operand { layout: OperandLayout::Fragments { rows }, start: args.output.cast() };
         match self {
             Self::Embed(stage) => {
-                when(spare.eq(0), || stage.run(team, handoff, step.embed, 0.into()))
+                when(spare.lt(args.tokens), || stage.run(team, handoff, step.embed, spare))
             }
+            &Self::Norm(columns) => when(spare.lt(args.tokens), || {
+                let input = args.residual + spare * columns;
+                NormStage::prepare(team, columns, args.norm).run(
+                    &mut scratch,
+                    handoff,
+                    input,
+                    (output, spare),
+                );
+            }),
             Self::Product(stage) => when(block.lt(stage.blocks()), || {
-                stage.run((team, scratch, handoff), ring, &step.product, block);
+                stage.run((team, scratch, handoff), ring, args, block);
             }),
             Self::Attention(stage) => {
-                let sets = stage.head_sets();
-                let share =
-                    Share { sequence: 0.into(), head_set: spare % sets, split: spare / sets };
-                let layout = OperandLayout::Fragments { rows: 1 };
-                let output = Operand { layout, start: step.product.output.cast() };
-                stage.emit(team, scratch, handoff, (&step.layer, step.splits), share, output);
+                let (head_set, context) = (spare % stage.head_sets(), spare / stage.head_sets());
+                let share = Share { head_set, sequence: context % rows, split: context / rows };
+                when(share.sequence.lt(args.tokens), || {
+                    stage.emit(team, scratch, handoff, (&step.layer, step.splits), share, output);
+                });
             }
         }
     }
@@ -178,7 +216,7 @@ impl KernelSpec for Weld {
                 self.each_step(&args, |index, body, step| {
                     MARK.set(self.timed.then(|| args.clocks + (block * args.count + index) * 4));
                     mark(0);
-                    body.run(team, shared, drainer, step);
+                    body.run(team, shared, drainer, step, self.rows);
                     team.sync();
                     mark(3);
                     MARK.set(None);

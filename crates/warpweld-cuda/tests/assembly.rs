@@ -82,11 +82,14 @@ fn ptxas_takes_the_welded_kernel() {
         rope: Rope::new(Pairing::Adjacent, 64, 5e5),
     });
     let shape = shape.unwrap();
-    for device in [Target::Sm80, Target::Sm90a, Target::Sm120].map(device) {
+    for (target, rows) in
+        [(Target::Sm80, 1), (Target::Sm120, 1), (Target::Sm90a, 8), (Target::Sm90a, 1)]
+    {
+        let device = device(target);
         let mut bodies = vec![Body::Embed(Embed { ty: Q4_K, columns: 4096 })];
-        bodies.extend(products().map(|product| Body::product(product, &device)));
-        bodies.push(Body::attention(shape, &device));
-        assemble(&Weld::new(bodies, &device).unwrap(), &device);
+        bodies.extend(products().map(|product| Body::product(product, rows, &device)));
+        bodies.extend([Body::Norm(4096), Body::attention(shape, &device)]);
+        assemble(&Weld::new(bodies, rows, &device).unwrap(), &device);
         assemble(&Unwrite, &device);
     }
 }

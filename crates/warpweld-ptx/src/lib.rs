@@ -73,7 +73,7 @@ pub mod prelude {
     };
     pub use crate::isa::launch::{launch_dependents, wait_for_previous_launch};
     pub use crate::isa::matrix::{
-        load_matrices, load_matrices_transposed, mma, mma_bf16, transpose_matrix,
+        load_matrices, load_matrices_transposed, mma, mma_bf16, mma_bytes, transpose_matrix,
     };
     pub use crate::isa::mbarrier::{Mbarrier, fence_mbarrier_init};
     pub use crate::isa::operators::{Arithmetic, Bitwise, Integer, Number};

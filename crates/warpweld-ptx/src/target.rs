@@ -28,6 +28,8 @@ pub enum Feature {
     Bf16Product,
     /// Barriers that live in shared memory.
     Mbarrier,
+    /// Matrix products of bytes, 16 rows at a time.
+    ByteProduct,
     /// Bulk copies, barriers that count their bytes, and the proxy fence.
     BulkCopy,
     /// Launches that start before the previous one ends.
@@ -66,7 +68,10 @@ impl Target {
     /// Whether kernels for this target may use `feature`.
     pub fn has(self, feature: Feature) -> bool {
         match feature {
-            Feature::AsyncCopy | Feature::Bf16Product | Feature::Mbarrier => self != Self::Sm75,
+            Feature::AsyncCopy
+            | Feature::Bf16Product
+            | Feature::Mbarrier
+            | Feature::ByteProduct => self != Self::Sm75,
             Feature::BulkCopy | Feature::DependentLaunch => {
                 matches!(self, Self::Sm90a | Self::Sm120)
             }

@@ -83,7 +83,7 @@ impl AttentionStep {
     ) -> Result<Vec<Launch>> {
         let Self { gpu, shape, .. } = self;
         let layer = self.layer(table, batch, projections);
-        let args: Args = Args { layer, splits: self.splits(batch), output: inner };
+        let args: Args = Args { layer, splits: self.splits(batch.sequences), output: inner };
         let launches = if batch.is_decoding() {
             let kernel =
                 gpu.compile(&DecodeKernel { stage: self.decode, dim: shape.dim, layout })?;
@@ -118,9 +118,9 @@ impl AttentionStep {
         Layer { table: table.addresses(batch), projections, rotation, cache: self.cache.address() }
     }
 
-    /// How far the decoding stage may split this batch's contexts, and where its teams meet.
-    pub fn splits(&self, batch: BatchShape) -> Splits {
-        let contexts = (batch.sequences as u32 * self.decode.head_sets()).max(1);
+    /// How far the decoding stage may split this many sequences' contexts, and where its teams meet.
+    pub fn splits(&self, sequences: usize) -> Splits {
+        let contexts = (sequences as u32 * self.decode.head_sets()).max(1);
         Splits {
             most: (self.arrivals.len() as u32 / contexts).clamp(1, MOST_SPLITS),
             means: self.means.address(),

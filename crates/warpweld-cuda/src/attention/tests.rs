@@ -261,7 +261,8 @@ impl Bench {
         output: Address<F16x2>,
     ) -> Launch {
         let stage = Decode::new(Shape::of(&self.attention).unwrap(), 8, 48 << 10);
-        let (layer, splits) = (self.step.layer(&self.table, shape, input), self.step.splits(shape));
+        let (layer, splits) =
+            (self.step.layer(&self.table, shape, input), self.step.splits(shape.sequences));
         let kernel = self.gpu.compile(&Persistent(stage)).unwrap();
         kernel.launch([shape.sequences as u32, splits.most, 1], &Args { layer, splits, output })
     }

@@ -80,7 +80,7 @@ impl Backend for Cuda {
         let gpu = &self.gpu;
         let (placement, sizes) =
             (Placement::new(plan, weights)?, Sizes::new(plan, weights, capacity));
-        let logits = Stepped::rows_written(capacity.logit_rows) * plan.vocabulary;
+        let logits = capacity.logit_rows * plan.vocabulary;
         let cache_bytes = capacity.pages.saturating_mul(PAGE_TOKENS * plan.cache_bytes_per_token());
         let other_bytes = placement.peak_bytes() + sizes.bytes() + logits * size_of::<f32>();
         let (needed_bytes, free_bytes) =
@@ -93,8 +93,9 @@ impl Backend for Cuda {
         let (logits, host_logits) = (gpu.allocate(logits)?, gpu.pinned(logits)?);
         let sampler = Sampler::new(gpu, capacity.logit_rows, plan.vocabulary)?;
         let model = placement.load(gpu, capacity, progress)?;
-        let welded =
-            if self.welds { Welded::new(gpu, &model, &table, logits.address())? } else { None };
+        let most_streams =
+            if self.welds { capacity.sequences.min(crate::tune("W_MOST", 8) as usize) } else { 0 };
+        let welded = Welded::all(gpu, &model, (&table, most_streams), logits.address())?;
         let (gpu, vocabulary, passes) = (gpu.clone(), plan.vocabulary, HashMap::new());
         Ok(Box::new(Lowered {
             gpu,
@@ -127,7 +128,8 @@ struct Lowered {
     passes: HashMap<(BatchShape, Option<DrawShape>), Pass>,
     model: Model,
     stepped: Stepped,
-    welded: Option<Welded>,
+    /// One for each number of streams that can be welded.
+    welded: Vec<Welded>,
     table: BatchTable,
     logits: Buffer<f32>,
     host_logits: Pinned<f32>,
@@ -138,7 +140,7 @@ struct Lowered {
 
 impl Lowered {
     fn welded(&self, shape: BatchShape) -> Option<&Welded> {
-        self.welded.as_ref().filter(|_| shape == Welded::BATCH)
+        self.welded.iter().find(|welded| welded.batch == shape)
     }
 
     /// What must come before a pass, or before a run of passes that sample.
@@ -228,7 +230,7 @@ impl Program for Lowered {
         let shape = self.table.fill(batch)?;
         let Self { gpu, model, table, .. } = &*self;
         match self.welded(shape) {
-            Some(welded) => timeline::welded(gpu, model, table.upload(shape)?, welded),
+            Some(welded) => timeline::welded(gpu, table.upload(shape)?, welded),
             None => {
                 let steps = self.stepped.lower(model, (table, shape), self.logits.address())?;
                 timeline::stepped(gpu, model, table.upload(shape)?, steps)

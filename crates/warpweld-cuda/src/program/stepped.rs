@@ -12,7 +12,7 @@ use crate::runtime::{Buffer, Gpu, Launch};
 use crate::stage::OperandLayout;
 
 /// The most tokens that go through [`Gemv`]: the width of one `mma`.
-const FEW_TOKENS: u32 = 8;
+pub const FEW_TOKENS: u32 = 8;
 
 /// The widths of the activations, in words, and the tokens that there is room for.
 #[derive(Clone, Copy)]
@@ -71,11 +71,6 @@ impl Stepped {
             inner: gpu.allocate(sizes.rows * sizes.inner)?,
             split_sums: SplitSums::new(gpu)?,
         })
-    }
-
-    /// The rows that the product for this many tokens writes.
-    pub fn rows_written(tokens: usize) -> usize {
-        if tokens <= FEW_TOKENS as usize { tokens.next_power_of_two() } else { tokens }
     }
 
     fn layout(&self, tokens: u32) -> OperandLayout {

@@ -16,7 +16,7 @@ const CAPACITY: Capacity =
 fn simulator(target: Target) -> Cuda {
     let settings = Settings::for_target(target);
     Cuda::on(Gpu::simulated(Settings {
-        multiprocessors: 5,
+        multiprocessors: 9,
         race_checks: RaceChecks::All,
         ..settings
     }))
@@ -128,7 +128,7 @@ fn welded_feed_forward_steps_give_the_stepped_bits() {
         let spans = backend.compile(&model.0, &model.1, CAPACITY, &|_| ()).unwrap().trace(&token);
         spans.unwrap().len() / model.0.steps.len()
     };
-    assert_eq!([tracks(&backend), tracks(&backend.clone().stepped())], [5, 1], "one is not welded");
+    assert_eq!([tracks(&backend), tracks(&backend.clone().stepped())], [9, 1], "one is not welded");
     let batches = [&[(1, 1)][..]; 3];
     let welded = run(&backend, &model, &batches);
     assert_eq!(worst_error(&welded, &run(&backend.stepped(), &model, &batches), 300), 0.0);

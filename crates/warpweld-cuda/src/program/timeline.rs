@@ -3,7 +3,7 @@
 use warpweld_core::{Result, Span};
 use warpweld_ptx::prelude::*;
 
-use super::model::Model;
+use super::model::{Model, Step};
 use super::welded::Welded;
 use crate::runtime::{Command, Gpu, KernelSpec, Launch};
 
@@ -36,12 +36,12 @@ pub fn stepped(
         steps.into_iter().zip(1..).flat_map(|(step, end)| step.into_iter().chain([stamp(end)]));
     gpu.record([upload, stamp(0).into()].into_iter().chain(stamped.map(Command::from)))?
         .replay()?;
-    Ok(spans(model, 0, clocks.download()?.windows(2)).collect())
+    Ok(spans(model.steps.iter().map(Step::name), 0, clocks.download()?.windows(2)).collect())
 }
 
 /// Runs the welded kernel. Each block is a track.
-pub fn welded(gpu: &Gpu, model: &Model, upload: Command, welded: &Welded) -> Result<Vec<Span>> {
-    let block_clocks = 4 * model.steps.len();
+pub fn welded(gpu: &Gpu, upload: Command, welded: &Welded) -> Result<Vec<Span>> {
+    let block_clocks = 4 * welded.names.len();
     let clocks = gpu.zeros::<u64>(gpu.properties().multiprocessors * block_clocks)?;
     let launches = welded.launches(Some(clocks.address()))?.map(Command::from);
     gpu.run([upload].into_iter().chain(launches))?;
@@ -50,17 +50,18 @@ pub fn welded(gpu: &Gpu, model: &Model, upload: Command, welded: &Welded) -> Res
         std::fs::write(path, bytemuck::cast_slice(&clocks)).unwrap();
     }
     let blocks = clocks.chunks(block_clocks).enumerate();
-    Ok(blocks.flat_map(|(block, clocks)| spans(model, block, clocks.chunks(4))).collect())
+    Ok(blocks
+        .flat_map(|(block, clocks)| spans(welded.names.iter().copied(), block, clocks.chunks(4)))
+        .collect())
 }
 
 fn spans<'a>(
-    model: &Model,
+    names: impl Iterator<Item = &'static str>,
     track: usize,
     clocks: impl Iterator<Item = &'a [u64]>,
 ) -> impl Iterator<Item = Span> {
-    let steps = model.steps.iter().zip(clocks);
-    steps.map(move |(step, ns)| Span {
-        name: step.name(),
+    names.zip(clocks).map(move |(name, ns)| Span {
+        name,
         track,
         start_ns: ns[0],
         end_ns: ns[ns.len() - 1],

@@ -1,91 +1,120 @@
-//! The welded lowering: a table of steps for the one kernel that decodes a single stream.
+//! The welded lowering: a table of steps for the one kernel that decodes up to eight streams.
 
 use warpweld_core::Result;
 use warpweld_ptx::prelude::*;
 
 use super::model::{Model, Role, Step};
+use super::stepped::FEW_TOKENS;
 use crate::attention::{BatchShape, BatchTable};
 use crate::embed::EmbedArgs;
 use crate::product::ProductArgs;
-use crate::runtime::{Buffer, Gpu, Launch};
+use crate::runtime::{Buffer, Gpu, Launch, Properties};
 use crate::weld::{Body, Unwrite, UnwriteArgs, Weld, WeldArgs, WeldStep};
 
 /// The steps' outputs start on cache lines of their own.
 const LINE_WORDS: usize = 32;
 
 pub struct Welded {
+    /// The batches that it runs.
+    pub batch: BatchShape,
+    /// What each row of the table is.
+    pub names: Vec<&'static str>,
     gpu: Gpu,
     weld: Weld,
-    count: u32,
     table: Buffer<u8>,
     /// An output for each step, so that none is written twice in one token.
     outputs: Buffer<u32>,
+    output_words: usize,
+}
+
+/// A row of the table, before it has its addresses.
+struct Row<'a> {
+    step: &'a Step,
+    body: Body,
+    /// The size of what it hands to later rows.
+    words: usize,
+}
+
+/// The rows that decode `tokens` streams, a power of two.
+fn rows<'a>(model: &'a Model, tokens: u32, device: &Properties) -> Vec<Row<'a>> {
+    let mut rows = Vec::new();
+    for step in &model.steps {
+        let mut push = |body, token_words: u32| {
+            let words = ((tokens * token_words) as usize).next_multiple_of(LINE_WORDS);
+            rows.push(Row { step, body, words });
+        };
+        match step {
+            Step::Embed(embed, _) => push(Body::Embed(embed.clone()), embed.columns),
+            Step::Attention(step) => {
+                push(Body::attention(step.shape(), device), step.outputs() / 2)
+            }
+            Step::Product(role, product, _) => {
+                if tokens > 1 && *role != Role::AddProjection {
+                    push(Body::Norm(product.columns), product.columns / 2);
+                }
+                let words = match role {
+                    Role::Qkv | Role::AddProjection => product.outputs(),
+                    Role::GateUp => product.outputs() / 2,
+                    Role::Logits => 0,
+                };
+                push(Body::product(product.clone(), tokens, device), words);
+            }
+        }
+    }
+    rows
 }
 
 impl Welded {
-    /// The batches that it runs.
-    pub const BATCH: BatchShape = BatchShape { sequences: 1, tokens: 1, logit_rows: 1, runs: 1 };
-
-    /// Welds the model, unless this device cannot run the result.
-    pub fn new(
+    /// Welds the model for each number of streams up to `most` that this device can run.
+    pub fn all(
         gpu: &Gpu,
         model: &Model,
-        batch: &BatchTable,
+        (batch, most): (&BatchTable, usize),
         logits: Address<f32>,
-    ) -> Result<Option<Self>> {
-        let device = gpu.properties();
-        let (mut bodies, mut numbers) = (Vec::new(), Vec::new());
-        for step in &model.steps {
-            let body = match step {
-                Step::Embed(embed, _) => Body::Embed(embed.clone()),
-                Step::Product(_, product, _) => Body::product(product.clone(), device),
-                Step::Attention(step) => Body::attention(step.shape(), device),
-            };
-            let known = bodies.iter().position(|other| *other == body);
-            numbers.push(known.unwrap_or(bodies.len()) as u32);
-            bodies.extend(known.is_none().then_some(body));
-        }
-        let Some(weld) = Weld::new(bodies, device) else { return Ok(None) };
-
-        let words: Vec<_> = model
-            .steps
-            .iter()
-            .map(|step| output_words(step).next_multiple_of(LINE_WORDS))
-            .collect();
-        let outputs = gpu.allocate::<u32>(words.iter().sum())?;
-        let mut output = outputs.address().cast::<f32>();
-        let (mut previous, mut residual, mut table) = (output, output, Vec::new());
-        for ((step, body), words) in model.steps.iter().zip(numbers).zip(words) {
-            let mut row = WeldStep { body, ..Default::default() };
-            match *step {
-                Step::Embed(_, table) => {
-                    row.embed =
-                        EmbedArgs { table, tokens: batch.addresses(Self::BATCH).tokens, output };
-                }
-                Step::Attention(ref step) => {
-                    row.layer = step.layer(batch, Self::BATCH, previous);
-                    row.splits = step.splits(Self::BATCH);
-                    row.product.output = output;
-                }
-                Step::Product(role, _, args) => {
-                    let output = if role == Role::Logits { logits } else { output };
-                    row.product =
-                        ProductArgs { operand: previous.cast(), residual, output, ..args };
-                    if role == Role::AddProjection {
-                        residual = output;
-                    }
-                }
+    ) -> Result<Vec<Self>> {
+        let mut all: Vec<Self> = Vec::new();
+        for streams in (1..=most.min(FEW_TOKENS as usize)).rev() {
+            let tokens = streams.next_power_of_two() as u32;
+            let rows = rows(model, tokens, gpu.properties());
+            let mut bodies = Vec::new();
+            for row in &rows {
+                bodies.extend((!bodies.contains(&row.body)).then(|| row.body.clone()));
             }
-            table.extend(row.to_bytes());
-            (previous, output) = (output, output + words);
+            let Some(weld) = Weld::new(bodies, tokens, gpu.properties()) else { continue };
+            let output_words = rows.iter().map(|row| row.words).sum();
+            // They never run together, and the first needs the most room.
+            let outputs = match all.first() {
+                Some(widest) => widest.outputs.clone(),
+                None => gpu.allocate(output_words)?,
+            };
+            let shape = BatchShape {
+                sequences: streams,
+                tokens: streams,
+                logit_rows: streams,
+                runs: streams,
+            };
+            let table =
+                gpu.upload(&table(&rows, &weld, (batch, shape), outputs.address().cast(), logits))?;
+            let name = |row: &Row| {
+                if matches!(row.body, Body::Norm(_)) { "rms_norm" } else { row.step.name() }
+            };
+            let names = rows.iter().map(name).collect();
+            all.push(Self {
+                batch: shape,
+                names,
+                gpu: gpu.clone(),
+                weld,
+                table,
+                outputs,
+                output_words,
+            });
         }
-        let (count, table) = (model.steps.len() as u32, gpu.upload(&table)?);
-        Ok(Some(Self { gpu: gpu.clone(), weld, count, table, outputs }))
+        Ok(all)
     }
 
     /// What must be unwritten before each token.
     pub fn outputs(&self) -> UnwriteArgs {
-        UnwriteArgs { words: self.outputs.address(), count: self.outputs.len() as u32 }
+        UnwriteArgs { words: self.outputs.address(), count: self.output_words as u32 }
     }
 
     /// The launches of one token. Given `clocks`, each block notes when it starts and ends each step.
@@ -98,19 +127,41 @@ impl Welded {
             self.gpu.compile(&Unwrite)?.launch(grid, &self.outputs()),
             self.gpu
                 .compile(&weld)?
-                .launch(grid, &WeldArgs { steps, count: self.count, clocks })
+                .launch(grid, &WeldArgs { steps, count: self.names.len() as u32, clocks })
                 .cooperative(),
         ])
     }
 }
 
-/// The size of what a step hands to later ones.
-fn output_words(step: &Step) -> usize {
-    match step {
-        Step::Embed(embed, _) => embed.columns as usize,
-        Step::Attention(step) => step.outputs() as usize / 2,
-        Step::Product(Role::Logits, ..) => 0,
-        Step::Product(Role::GateUp, product, _) => product.outputs() as usize / 2,
-        Step::Product(_, product, _) => product.outputs() as usize,
+/// The table's bytes. The rows' outputs follow one another from `output` on.
+fn table(
+    rows: &[Row],
+    weld: &Weld,
+    (batch, shape): (&BatchTable, BatchShape),
+    mut output: Address<f32>,
+    logits: Address<f32>,
+) -> Vec<u8> {
+    let (mut previous, mut residual, mut bytes) = (output, output, Vec::new());
+    for Row { step, body, words } in rows {
+        let constants =
+            if let Step::Product(_, _, args) = step { *args } else { ProductArgs::default() };
+        let (operand, tokens) = (previous.cast(), shape.tokens as u32);
+        let product = ProductArgs { operand, tokens, residual, output, ..constants };
+        let mut row = WeldStep { body: weld.number(body), product, ..Default::default() };
+        match (step, body) {
+            (&&Step::Embed(_, table), _) => {
+                row.embed = EmbedArgs { table, tokens: batch.addresses(shape).tokens, output };
+            }
+            (Step::Attention(step), _) => {
+                row.layer = step.layer(batch, shape, previous);
+                row.splits = step.splits(shape.sequences.next_power_of_two());
+            }
+            (Step::Product(Role::AddProjection, ..), _) => residual = output,
+            (Step::Product(Role::Logits, ..), Body::Product(_)) => row.product.output = logits,
+            (Step::Product(..), _) => {}
+        }
+        bytes.extend(row.to_bytes());
+        (previous, output) = (output, output + *words);
     }
+    bytes
 }

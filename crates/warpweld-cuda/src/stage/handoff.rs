@@ -1,5 +1,7 @@
 //! How one step's activations reach the next.
 
+use std::any::TypeId;
+
 use warpweld_ptx::prelude::*;
 
 /// A word that has not been written yet. It is a NaN as an f32 and as two f16s, so a result with these
@@ -40,6 +42,10 @@ impl Handoff {
         if self == Self::Launch {
             return places.iter().map(|&(wanted, at)| at.load_n_if(wanted, T::default())).collect();
         }
+        if places.len() > crate::tune("P_FIRST", 8) as usize {
+            // Every block asking for all of a large input, over and over, would slow its writers.
+            self.read::<T, N>(&places[..1]);
+        }
         let peek = |&(wanted, at): &(Val<bool>, Ptr<Global, T>)| {
             at.cast::<u32>().relaxed(Scope::Gpu).load_n_if::<N>(wanted, 0u32)
         };
@@ -58,14 +64,15 @@ impl Handoff {
         results.iter().map(|words| words.map(|word| word.get().bitcast())).collect()
     }
 
-    /// Writes `N` words where `wanted` holds. `T` is 32 bits wide.
-    pub fn write<T: Scalar, const N: usize>(
+    /// Writes `N` words where `wanted` holds. `T` is 32 bits wide. In shared memory they are for the
+    /// team alone, and need no hand-off.
+    pub fn write<S: Space, T: Scalar, const N: usize>(
         self,
         wanted: impl Into<Val<bool>>,
-        at: Ptr<Global, T>,
+        at: Ptr<S, T>,
         values: [Val<T>; N],
     ) {
-        if self == Self::Launch {
+        if self == Self::Launch || TypeId::of::<S>() == TypeId::of::<Shared>() {
             return at.store_n_if(wanted, values);
         }
         let words = values.map(|value| value.bitcast::<u32>().min(UNWRITTEN - 1));

@@ -14,6 +14,9 @@ const WARP_BYTES: u32 = 16 * WARP_LANES;
 /// The loads that a lane keeps in flight, on GPUs without asynchronous copies.
 const LOADS_IN_FLIGHT: u32 = 8;
 
+/// Copies some bytes: to where, from where, and how many.
+type CopyRun<'a> = &'a dyn Fn(Ptr<Shared, u8>, Ptr<Global, u8>, Val<u32>);
+
 /// One event for each parcel.
 #[derive(Clone, Copy)]
 struct Signals {
@@ -167,7 +170,7 @@ impl Filler {
         if let Some(in_flight) = self.in_flight {
             when(parcel.ge(in_flight), || filled.wait(parcel - in_flight));
         }
-        let each_piece = |copy: &dyn Fn(Ptr<Shared, u8>, Ptr<Global, u8>, Val<u32>)| {
+        let each_piece = |copy: CopyRun| {
             for (&Pieces { first, bytes, count, stride_bytes, distinct }, &offset) in
                 sources.iter().zip(&offsets)
             {

@@ -54,28 +54,29 @@ impl Plane {
         planes
     }
 
-    /// The bytes that one lane holds. If they are only two, each stands for half a word.
+    /// The bytes that one lane holds. If they are only two, the pairs' second members fill the gaps
+    /// between the first.
     pub fn lane_bytes(self) -> usize {
         2 * self.pairs * self.width / 8
     }
 
     /// The lane's word that holds `pair`, and the pair's lowest bit in each half of that word.
     ///
-    /// Narrow pairs alternate between the nibbles of a byte, so one shift serves two of them.
+    /// A row's two pairs in one step lie a byte apart, so one mask also makes four bytes of them.
+    /// The two rows take the two nibbles of each byte, so one shift serves both.
     pub fn place(self, pair: usize) -> (usize, usize) {
-        let per_word = 16 / self.width;
-        let (word, index) = (pair / per_word, pair % per_word);
-        if self.width > 4 {
-            return (word, index * self.width);
+        let (step, byte, row) = (pair / 4, pair / 2 % 2, pair % 2);
+        match self.width {
+            16 => (pair, 0),
+            8 => (2 * step + row, 8 * byte),
+            width => (step * width / 4, 8 * byte + 4 * row + step * width % 4),
         }
-        let (byte, index) = (index / (per_word / 2), index % (per_word / 2));
-        (word, byte * 8 + index % 2 * 4 + index / 2 * self.width)
     }
 
     /// Where one member of a lane's pair starts in the tile, in bits.
     fn start_bit(self, lane: usize, pair: usize, member: usize) -> usize {
         let (word, bit) = self.place(pair);
-        let bit = word * 32 + member * (self.lane_bytes() * 4).min(16) + bit;
+        let bit = word * 32 + member * if self.lane_bytes() == 2 { self.width } else { 16 } + bit;
         let vector_bits = self.lane_bytes().min(VECTOR_BYTES) * 8;
         self.offset * 8 + (bit / vector_bits * LANES + lane) * vector_bits + bit % vector_bits
     }
@@ -143,6 +144,14 @@ impl Layout {
         tile_columns(self.ty) / CHUNK_COLUMNS
     }
 
+    /// The groups in a chunk, each with factors of its own.
+    pub fn groups(&self) -> usize {
+        match self.ty.encoding() {
+            Encoding::Dense(_) => 1,
+            Encoding::Blocks(format) => CHUNK_COLUMNS / format.group_values,
+        }
+    }
+
     /// The words of units that one pair of rows has.
     pub fn unit_words(&self) -> usize {
         (tile_bytes(self.ty) - self.units_offset) / (BAND_ROWS / 2) / 4
@@ -182,7 +191,7 @@ impl Layout {
     }
 
     fn deal_factors(&self, format: &BlockFormat, lane: usize, member: usize, to: &mut [Source]) {
-        let (factors, groups) = (factors(format), CHUNK_COLUMNS / format.group_values);
+        let (factors, groups) = (factors(format), self.groups());
         let row = lane / 4 + member * 8;
         for plane in &self.multiples {
             for pair in 0..plane.pairs {

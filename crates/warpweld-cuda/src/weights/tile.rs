@@ -20,6 +20,9 @@ pub const CHUNK_STEPS: usize = CHUNK_COLUMNS / 16;
 /// The bits of an f16's mantissa.
 const MANTISSA_BITS: usize = 10;
 
+const EACH_HALF: u32 = 0x0001_0001;
+const EACH_BYTE: u32 = 0x0101_0101;
+
 /// The root of 2²⁴, which is itself too large for an f16.
 const ROOT: f32 = 4096.0;
 
@@ -59,11 +62,12 @@ impl<'a, S: Space> Tile<'a, S> {
     }
 
     fn decode_factors(&self, format: &BlockFormat, per_unit: Val<F16x2>) -> Vec<Val<F16x2>> {
-        let (factors, groups) = (factors(format), CHUNK_COLUMNS / format.group_values);
+        let (factors, groups) = (factors(format), self.layout.groups());
         let count = self.layout.unit_words();
         let units = (self.start + self.layout.units_offset).cast::<u32>();
         let units = load_words(units + self.lane / 4 * count as u32, count);
         let multiples = Words::load(&self.layout.multiples, self.start, self.lane);
+        let [upper, lower] = subnormal_units(self.layout).map(|unit| (unit * ROOT).recip());
         let factor = |pair: usize| {
             let (factor, group) = (pair / groups, pair % groups);
             let block = group * format.group_values / format.values;
@@ -74,32 +78,81 @@ impl<'a, S: Space> Tile<'a, S> {
                     .map_or(unit, |field| integers(&multiples, field, pair) * unit)
             };
             match factor {
-                0 => times(
-                    unit * (per_unit * F16x2::splat(ROOT))
-                        * by_row(self.layout, |place| ROOT / place),
-                ),
+                0 => times(unit * (per_unit * F16x2::splat(ROOT)) * F16x2::new(upper, lower)),
                 _ => times(unit) * -per_unit,
             }
         };
         (0..factors.len() * groups).map(factor).collect()
     }
 
+    /// The layout that it has.
+    pub fn layout(&self) -> &'a Layout {
+        self.layout
+    }
+
+    fn codes(&self, chunk: u32) -> Vec<Words> {
+        Words::load(
+            &self.layout.codes,
+            self.start + chunk as usize * self.layout.chunk_bytes,
+            self.lane,
+        )
+    }
+
     /// Loads chunk `index` of the tile.
     pub fn chunk(&self, index: u32) -> Chunk<'a> {
         let layout = self.layout;
-        let start = self.start + index as usize * layout.chunk_bytes;
         let shared = |factor: &Val<F16x2>| match layout.chunks() {
             1 => *factor,
             _ => factor.shuffle_within(index, 4),
         };
-        let codes = Words::load(&layout.codes, start, self.lane);
         let mut factors: Vec<_> = self.factors.iter().map(shared).collect();
-        if let Encoding::Blocks(format @ BlockFormat { minimum: None, .. }) = layout.ty.encoding() {
-            let zero =
-                by_row(layout, |place| -(format.codes.zero() as f32) * place / (ROOT * ROOT));
-            factors.extend(factors.clone().into_iter().map(|scale| scale * zero));
+        if let Some([upper, lower]) = addends_per_scale(layout) {
+            factors
+                .extend(factors.clone().into_iter().map(|scale| scale * F16x2::new(upper, lower)));
         }
-        Chunk { layout, codes, factors }
+        Chunk { layout, codes: self.codes(index), factors }
+    }
+
+    fn code_field(&self) -> Field {
+        let Encoding::Blocks(format) = self.layout.ty.encoding() else {
+            panic!("floats have no codes")
+        };
+        format.codes
+    }
+
+    /// The bit that a row's codes start at in [`bytes`](Self::bytes).
+    fn byte_place(&self, row: usize) -> usize {
+        let place = place(self.layout.codes[0], row);
+        if place + self.code_field().width <= 8 { place } else { 0 }
+    }
+
+    /// The codes of chunk `index` of a quantised tile, for each step as [`mma_bytes`] takes them. A
+    /// lane's four columns are those of its pairs, in the order 0, 8, 1, 9.
+    pub fn bytes(&self, index: u32) -> [[Val<u32>; 2]; CHUNK_STEPS] {
+        let (planes, field) = (self.codes(index), self.code_field());
+        let gather = |step: usize, row: usize| {
+            gather(&planes, field, 4 * step + row, self.byte_place(row), (0, EACH_BYTE))
+        };
+        array::from_fn(|step| [gather(step, 0), gather(step, 1)])
+    }
+
+    /// Adds the products of the chunk whose factors this lane has to its two rows' `sums`. Each of
+    /// `groups` has the rows' dot products with [`bytes`](Self::bytes), in `unit`s, and the sum of its
+    /// activations.
+    pub fn weigh(&self, sums: &[Var<f32>], unit: Val<f32>, groups: &[([Val<f32>; 2], Val<f32>)]) {
+        let (scales, addends) =
+            (&self.factors[..groups.len()], &self.factors[self.factors.len() - groups.len()..]);
+        for (row, &sum) in sums.iter().enumerate() {
+            let dot = |factors: &[Val<F16x2>], value: &dyn Fn(usize) -> Val<f32>| {
+                let factor = |group: usize| factors[group].halves()[row].cast::<f32>();
+                (1..groups.len()).fold(value(0) * factor(0), |dot, i| value(i).fma(factor(i), dot))
+            };
+            let (scaled, added) =
+                (dot(scales, &|i| groups[i].0[row]), dot(addends, &|i| groups[i].1));
+            let per_code = subnormal_units(self.layout)[row] / (1 << self.byte_place(row)) as f32;
+            let per_addend = addends_per_scale(self.layout).map_or(1.0, |rows| rows[row]);
+            sum.set(scaled.fma(unit * per_code, added.fma(per_addend, sum)));
+        }
     }
 }
 
@@ -114,8 +167,7 @@ impl Chunk<'_> {
             Encoding::Blocks(format) => format,
             Encoding::Dense(float) => return self.floats(float, pair),
         };
-        let (group, groups) =
-            (pair / 2 * 8 / format.group_values, CHUNK_COLUMNS / format.group_values);
+        let (group, groups) = (pair / 2 * 8 / format.group_values, self.layout.groups());
         let of_row = |rows: Val<F16x2>| [Val::splat_low, Val::splat_high][pair % 2](rows);
         let codes = mantissas(&self.codes, format.codes, pair, 0.0);
         codes.fma(of_row(self.factors[group]), of_row(self.factors[groups + group]))
@@ -146,7 +198,8 @@ impl Words {
             let vector_bytes = plane.lane_bytes().min(VECTOR_BYTES);
             let first = start + lane * vector_bytes as u32 + plane.offset;
             let words = if vector_bytes == 2 {
-                vec![first.cast::<u16>().load().cast::<u32>().permute_bytes(0u32, 0x4140u32)]
+                let both = first.cast::<u16>().load().cast::<u32>();
+                vec![both.permute_bytes(both >> plane.width as u32, 0x5410u32)]
             } else {
                 let vector = |index| first + index * vector_bytes * WARP_LANES as usize;
                 let vectors = (0..plane.lane_bytes() / vector_bytes).map(vector);
@@ -157,13 +210,14 @@ impl Words {
         planes.iter().map(load).collect()
     }
 
-    /// `bits`, with this plane's bits of `pair` flipped in where an integer at `place` has them.
-    fn insert(&self, pair: usize, place: usize, bits: Val<u32>) -> Val<u32> {
+    /// `bits`, with this plane's bits of `pair` flipped in where an integer at `place` has them. Each
+    /// set bit of `members` starts one such integer.
+    fn insert(&self, pair: usize, place: usize, members: u32, bits: Val<u32>) -> Val<u32> {
         let ((word, from), to) = (self.plane.place(pair), place + self.plane.first_bit);
         let word = self.words[word];
         let moved =
             if from >= to { word >> (from - to) as u32 } else { word << (to - from) as u32 };
-        moved.and_xor(in_both_halves(((1 << self.plane.width) - 1) << to), bits)
+        moved.and_xor((((1 << self.plane.width) - 1) << to) * members, bits)
     }
 }
 
@@ -175,28 +229,43 @@ fn load_words<S: Space>(at: Ptr<S, u32>, count: usize) -> Vec<Val<u32>> {
     }
 }
 
-const fn in_both_halves(bits: u32) -> u32 {
-    bits * 0x1_0001
-}
-
 /// The bit that a pair's integers start at once they are masked out. Leaving them where they lie in
 /// their byte saves a shift.
 fn place(lowest: Plane, pair: usize) -> usize {
     lowest.place(pair).1 % 8
 }
 
-/// A constant for each of a lane's two rows, from what the place of that row's codes multiplies by.
-fn by_row(layout: &Layout, constant: impl Fn(f32) -> f32) -> F16x2 {
-    let [upper, lower] = [0, 1].map(|row| constant((1 << place(layout.codes[0], row)) as f32));
-    F16x2::new(upper, lower)
+/// What a code of 1 is as a subnormal, in each of a lane's two rows.
+fn subnormal_units(layout: &Layout) -> [f32; 2] {
+    [0, 1].map(|row| (1 << place(layout.codes[0], row)) as f32 / (ROOT * ROOT))
+}
+
+/// In a format with no minima, what turns each row's scale into the addend that centres its codes.
+fn addends_per_scale(layout: &Layout) -> Option<[f32; 2]> {
+    let Encoding::Blocks(BlockFormat { minimum: None, codes, .. }) = layout.ty.encoding() else {
+        return None;
+    };
+    Some(subnormal_units(layout).map(|unit| unit * -codes.zero() as f32))
+}
+
+/// A field's integers from `pair` on, each plus [`Field::zero`], laid at `place` over `base` in each
+/// of `members`.
+fn gather(
+    planes: &[Words],
+    field: Field,
+    pair: usize,
+    place: usize,
+    (base, members): (u16, u32),
+) -> Val<u32> {
+    let sign = u32::from(field.coding == Coding::Signed) << (place + field.width - 1);
+    let bits = (u32::from(base) | sign) * members;
+    planes.iter().fold(bits.into(), |bits, words| words.insert(pair, place, members, bits))
 }
 
 /// One pair of a field's integers, each plus [`Field::zero`], in the mantissas of `base`.
 fn mantissas(planes: &[Words], field: Field, pair: usize, base: f32) -> Val<F16x2> {
-    let place = place(planes[0].plane, pair);
-    let sign = u32::from(field.coding == Coding::Signed) << (place + field.width - 1);
-    let bits = in_both_halves(u32::from(f16::from_f32(base).to_bits()) | sign);
-    planes.iter().fold(bits.into(), |bits, words| words.insert(pair, place, bits)).bitcast()
+    let base = f16::from_f32(base).to_bits();
+    gather(planes, field, pair, place(planes[0].plane, pair), (base, EACH_HALF)).bitcast()
 }
 
 /// One pair of a field's integers, exactly.

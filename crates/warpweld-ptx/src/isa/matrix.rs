@@ -130,6 +130,41 @@ pub fn mma_bf16(sums: [Var<f32>; 4], a: [Val<u32>; 4], b: [Val<u32>; 2]) {
     });
 }
 
+/// `sums += a × b` over one or two steps of 16, for unsigned bytes in `a` and signed ones in `b`. In each
+/// step, a lane holds the four bytes from `4 * (lane % 4)` on: of rows `g` and `g + 8` in `a`, and of
+/// column `g` in `b`. The sums lie as in [`mma`].
+#[track_caller]
+pub fn mma_bytes(sums: [Var<i32>; 4], a: &[[Val<u32>; 2]], b: &[Val<u32>]) {
+    require(Feature::ByteProduct, "mma.u8.s8");
+    assert!(a.len() == b.len() && matches!(b.len(), 1 | 2), "an integer mma has one or two steps");
+    let registers =
+        |values: &[Val<u32>]| values.iter().map(|value| value.register()).collect::<Vec<_>>();
+    let (sums, a, b) = (sums.map(|sum| sum.register), registers(a.as_flattened()), registers(b));
+    let opcode = format!("mma.sync.aligned.m16n8k{}.row.col.s32.u8.s8.s32", 16 * b.len());
+    let arguments = arguments![&sums[..], &a[..], &b[..], &sums[..]];
+    emit(opcode, arguments, move |warp| {
+        warp.require_every_lane()?;
+        for (a, &b) in a.chunks(2).zip(&b) {
+            let columns: [[i8; 16]; SIDE] = bytemuck::cast(warp.read::<u32>(b));
+            let columns = columns.map(|column| column.map(i16::from));
+            for (sums, &a) in sums.chunks(2).zip(a) {
+                let rows: [[u8; 16]; SIDE] = bytemuck::cast(warp.read::<u32>(a));
+                let rows = rows.map(|row| row.map(i16::from));
+                for (odd, &sum) in sums.iter().enumerate() {
+                    let mut totals = warp.read::<i32>(sum);
+                    for (lane, total) in totals.iter_mut().enumerate() {
+                        let pairs = rows[lane / 4].iter().zip(&columns[lane % 4 * 2 + odd]);
+                        let products = pairs.map(|(&a, &b)| i32::from(a).wrapping_mul(b.into()));
+                        *total = products.fold(*total, i32::wrapping_add);
+                    }
+                    warp.write(sum, totals);
+                }
+            }
+        }
+        Ok(())
+    });
+}
+
 /// `sums += a × bᵀ` for a 16×8 `a` in two tiles and an 8×8 `b`, with `sums` laid out as [`mma`] has it.
 pub(super) fn accumulate(warp: &mut Warp, sums: &[Register], a: [Tile; 2], b: Tile) {
     vectorised(

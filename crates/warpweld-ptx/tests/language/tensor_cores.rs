@@ -44,6 +44,22 @@ on_targets! {
         assert_eq!(found, product(&input[..16 * 32], &input[16 * 32..], 32));
     }
 
+    fn bytes_multiply(rig: ByteProduct) {
+        let input: Vec<u8> = (0..24 * 48u32).map(|at| (at * at % 251 + at % 5) as u8).collect();
+        let found: Vec<i32> = rig.run(32, &input, 16 * 8, |input, output| {
+            let (sums, lane) = (Var::array(0), lane_index());
+            let word = |row: u32, step: u32| (input.cast::<u32>() + (lane / 4 + row) * 12 + lane % 4 + step * 4).load();
+            let (a, b) = ([0, 1, 2].map(|step| [word(0, step), word(8, step)]), [0, 1, 2].map(|step| word(16, step)));
+            mma_bytes(sums, &a[..2], &b[..2]);
+            mma_bytes(sums, &a[2..], &b[2..]);
+            for (sum, i) in sums.into_iter().zip(0u32..) {
+                (output + lane * 2 + (i / 2 * 64 + i % 2)).store(sum);
+            }
+        });
+        let dot = |at: usize| (0..48).map(|k| i32::from(input[at / 8 * 48 + k]) * i32::from(input[(16 + at % 8) * 48 + k] as i8)).sum();
+        assert_eq!(found, (0..128).map(dot).collect::<Vec<i32>>());
+    }
+
     fn tiles_load_and_transpose(rig) {
         let input: Vec<u16> = (0..256).collect();
         let found: Vec<u16> = rig.run(32, &input, 3 * 256, |input, output| {

@@ -1,6 +1,9 @@
 //! The product for a few tokens, as a kernel of its own.
 
+mod digits;
+mod halves;
 mod stage;
+mod work;
 
 pub use stage::{GemvStage, Input};
 use warpweld_core::{Error, Result};
@@ -37,18 +40,18 @@ impl Gemv {
     ) -> Result<Self> {
         let whole = device.shared_bytes_per_block as u32;
         let half = device.shared_bytes_per_multiprocessor as u32 / 2 - SYSTEM_BYTES;
-        let most_blocks = device.multiprocessors as u32;
-        let input = if normed { Input::Normed } else { Input::Staged };
-        let fed =
-            GemvStage { product, tokens, input, warps: crate::tune("V_WARPS", WARPS), most_blocks };
-        let direct = GemvStage { input: if normed { input } else { Input::Direct }, ..fed.clone() };
+        let stage = |input| {
+            GemvStage::new(
+                product.clone(),
+                tokens,
+                if normed { Input::Normed } else { input },
+                WARPS,
+                device,
+            )
+        };
+        let (fed, direct) = (stage(Input::Staged), stage(Input::Direct));
         // In order of preference: the stage, whether it overlaps, and the parcels that must fit.
-        let choices = [
-            (&fed, true, 3),
-            (if crate::tune("V_DIRECT", 0) == 1 { &direct } else { &fed }, true, 3),
-            (&fed, false, 3),
-            (&direct, false, 1),
-        ];
+        let choices = [(&fed, true, 3), (&fed, false, 3), (&direct, false, 1)];
         let fit = choices.into_iter().find_map(|(stage, overlaps, parcels)| {
             let budget = if overlaps { half } else { whole };
             let ring_bytes =

@@ -1,0 +1,124 @@
+//! Multiplies tiles as integers, for one token, in half the instructions that f16 takes.
+//!
+//! Each 64 activations become 16-bit integers with one unit, which is finer than f16, and each of
+//! those two signed bytes, its *digits*. One token needs one column of the `mma`, so the eight are
+//! put to other use: column `2c + d` has digit `d` for chunk `c` of the tile, and zeros for the other
+//! chunks. Lane `c` of each quad thus ends with the dot products of chunk `c`, whose factors it has,
+//! and no weight is ever scaled.
+
+use warpweld_ptx::prelude::*;
+
+use super::work::Multiplier;
+use crate::stage::{Team, sum_lanes};
+use crate::weights::layout::{CHUNK_COLUMNS, Layout};
+use crate::weights::tile::{CHUNK_STEPS, Tile};
+
+/// The integer that a chunk's largest activation becomes. Its high digit is still a signed byte.
+const LARGEST: f32 = 32_000.0;
+/// Added to a float, it leaves the nearest integer plus 128 in the low bits. Flipping the top bit of
+/// the low byte then takes the 128 back.
+const ROUNDER: f32 = 12_582_912.0 + 128.0;
+
+/// The lanes that convert one chunk, eight values each.
+const CHUNK_LANES: u32 = 8;
+const CHUNK_WORDS: u32 = CHUNK_COLUMNS as u32 / 2;
+const STEPS: u32 = CHUNK_STEPS as u32;
+
+/// One token's operand in shared memory.
+pub struct Digits {
+    team: Team,
+    /// For each chunk, digit and lane of a quad, the B operand of each step.
+    words: Ptr<Shared, u32>,
+    /// The sum of each step's activations.
+    totals: Ptr<Shared, f32>,
+    /// Each chunk's unit.
+    units: Ptr<Shared, f32>,
+}
+
+impl Digits {
+    /// The scratch that an operand of this width takes.
+    pub fn bytes(columns: u32) -> u32 {
+        (columns / CHUNK_COLUMNS as u32 * (CHUNK_WORDS + STEPS + 1) * 4).next_multiple_of(16)
+    }
+
+    pub fn new(team: Team, scratch: &mut SharedMemory, columns: u32) -> Self {
+        let chunks = columns / CHUNK_COLUMNS as u32;
+        let words = scratch.allocate(chunks * CHUNK_WORDS);
+        Self {
+            team,
+            words,
+            totals: scratch.allocate(chunks * STEPS),
+            units: scratch.allocate(chunks),
+        }
+    }
+
+    /// Converts the `index`th 16 bytes of an f16 operand, where they `exist`. The whole warp must
+    /// call this, with neighbouring indices.
+    pub fn put(&self, (exist, index): (Val<bool>, Val<u32>), pairs: [Val<F16x2>; 4]) {
+        let pairs = pairs.map(|pair| pair.halves().map(Val::cast::<f32>));
+        // Two steps, each in the order that the codes' bytes have.
+        let steps = [0, 2].map(|i| [pairs[i][0], pairs[i + 1][0], pairs[i][1], pairs[i + 1][1]]);
+        let top = steps.as_flattened().iter().fold(f32::EPSILON.into(), |top, x| x.abs().max(top));
+        let top: Val<f32> =
+            [1u32, 2, 4].into_iter().fold(top, |top, far| top.max(top.shuffle_xor(far)));
+        let per_unit = top.recip_approx() * LARGEST;
+        let digits = steps.map(|values| {
+            let [a, b, c, d] = values.map(|x| x.fma(per_unit, ROUNDER).bitcast::<u32>());
+            let (first, second) = (a.permute_bytes(b, 0x5140u32), c.permute_bytes(d, 0x5140u32));
+            [
+                first.permute_bytes(second, 0x7632u32),
+                first.permute_bytes(second, 0x5410u32) ^ 0x8080_8080,
+            ]
+        });
+        let (chunk, half, quarter) =
+            (index / CHUNK_LANES, self.team.lane / 4 % 2, self.team.lane % 4);
+        let words = self.words + (chunk * CHUNK_WORDS + (quarter * STEPS + half * 2));
+        for digit in 0..2 {
+            (words + digit * 4 * CHUNK_STEPS).store_n_if(exist, digits.map(|step| step[digit]));
+        }
+        let totals = steps.map(|[a, b, c, d]| sum_lanes((a + b) + (c + d), 4));
+        (self.totals + index / 4 * 2).store_n_if(exist & quarter.eq(0), totals);
+        (self.units + chunk)
+            .store_if(exist & (self.team.lane % CHUNK_LANES).eq(0), top * LARGEST.recip());
+    }
+}
+
+impl Multiplier for Digits {
+    const SUMS: usize = 2;
+
+    fn multiply(&self, sums: &[Var<f32>], tile: &Tile<Shared>, place: Val<u32>) {
+        let (lane, chunks, groups) =
+            (self.team.lane, tile.layout().chunks() as u32, tile.layout().groups());
+        let group_steps = CHUNK_STEPS / groups;
+        let words =
+            self.words + lane % (chunks * CHUNK_LANES) * STEPS + place * (chunks * CHUNK_WORDS);
+        let (digits, own) = (words.load_n::<4>(), place * chunks + lane % chunks);
+        let (totals, unit) = ((self.totals + own * STEPS).load_n::<4>(), (self.units + own).load());
+        let dots: Vec<[Var<i32>; 4]> = (0..groups).map(|_| Var::array(0)).collect();
+        for chunk in 0..chunks {
+            // A product, since `select` would compete with the masks for their pipe.
+            let is_own = (1u32 << (lane / CHUNK_LANES % chunks) >> chunk) & 1;
+            let (codes, digits) = (tile.bytes(chunk), digits.map(|word| word * is_own));
+            for ((&dots, codes), digits) in
+                dots.iter().zip(codes.chunks(group_steps)).zip(digits.chunks(group_steps))
+            {
+                mma_bytes(dots, codes, digits);
+            }
+        }
+        let whole =
+            |dots: &[Var<i32>; 4]| [0, 2].map(|i| (dots[i].get() * 256 + dots[i + 1].get()).cast());
+        let totals =
+            totals.chunks(group_steps).flat_map(|steps| steps.iter().copied().reduce(|a, b| a + b));
+        tile.weigh(sums, unit, &dots.iter().map(whole).zip(totals).collect::<Vec<_>>());
+    }
+
+    fn hand_in(&self, sums: &[Var<f32>], layout: &Layout, unit: Val<f32>, to: Ptr<Shared, f32>) {
+        let (lane, is_lower) = (self.team.lane, (self.team.lane % 2).eq(1));
+        let mut sum = select(is_lower, sums[1], sums[0]);
+        if layout.chunks() > 1 {
+            sum += select::<f32>(is_lower, sums[0], sums[1]).shuffle_xor(1u32);
+            sum += sum.shuffle_xor(2u32);
+        }
+        (to + (lane / 4 + lane % 2 * 8)).store_if((lane % 4).lt(2), sum * unit);
+    }
+}

@@ -26,9 +26,9 @@ use crate::sample::{DrawShape, Sampler};
 /// The most shapes of batch whose launches are kept.
 const MOST_PASSES: usize = 256;
 
-/// The memory traffic of one run of steps without the host, for each multiprocessor: 5 to 20 ms on
+/// The memory traffic of one run of steps without the host, for each multiprocessor: 10 to 40 ms on
 /// most cards. That hides the host's turn, and is too short for a reader or a new request to notice.
-const RUN_BYTES: usize = 128 << 20;
+const RUN_BYTES: usize = 256 << 20;
 
 /// The GPU back end.
 #[derive(Clone, Debug)]

@@ -42,24 +42,21 @@ impl Handoff {
         if self == Self::Launch {
             return places.iter().map(|&(wanted, at)| at.load_n_if(wanted, T::default())).collect();
         }
-        if places.len() > crate::tune("P_FIRST", 8) as usize {
-            // Every block asking for all of a large input, over and over, would slow its writers.
-            self.read::<T, N>(&places[..1]);
-        }
-        let peek = |&(wanted, at): &(Val<bool>, Ptr<Global, T>)| {
-            at.cast::<u32>().relaxed(Scope::Gpu).load_n_if::<N>(wanted, 0u32)
-        };
-        let results: Vec<[Var<u32>; N]> = places.iter().map(|_| Var::array(0u32)).collect();
+        let unwritten = |&(wanted, _): &(Val<bool>, _)| Var::array(select(wanted, UNWRITTEN, 0u32));
+        let results: Vec<[Var<u32>; N]> = places.iter().map(unwritten).collect();
+        let missing: Vec<_> = places.iter().map(|&(wanted, _)| Var::new(wanted)).collect();
         let polls = Var::new(0u32);
         do_while(|| {
-            let mut highest = Val::from(0u32);
-            for (result, words) in results.iter().zip(places.iter().map(peek).collect::<Vec<_>>()) {
-                result.iter().zip(words).for_each(|(result, word)| result.set(word));
-                highest = words.into_iter().fold(highest, Val::max);
+            // Polls compete with the weights and with the writers, so they ask only for what is missing.
+            for ((&(_, at), &missing), &words) in places.iter().zip(&missing).zip(&results) {
+                at.cast().relaxed(Scope::Gpu).reload_n_if(missing, words);
+            }
+            for (missing, words) in missing.iter().zip(&results) {
+                missing.set(words.iter().fold(Val::from(0u32), |top, &word| top.max(word)).eq(UNWRITTEN));
             }
             polls.update(|polls| polls + 1);
             when(polls.get().gt(MOST_POLLS), trap);
-            highest.eq(UNWRITTEN)
+            missing.iter().fold(false.into(), |any, &missing| any | missing)
         });
         results.iter().map(|words| words.map(|word| word.get().bitcast())).collect()
     }

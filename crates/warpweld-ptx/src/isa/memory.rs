@@ -1,6 +1,6 @@
 //! Loads and stores.
 
-use super::variable::copy_of;
+use super::variable::{Var, copy_of};
 use crate::builder::{emit, emit_guarded, new_register};
 use crate::instruction::{Argument, Place, Register, arguments, symbol};
 use crate::kernel::PARAMETER_SYMBOL;
@@ -38,6 +38,14 @@ impl<S: Space, T: Scalar> Ptr<S, T> {
         });
         transfer.load(registers.to_vec());
         registers.map(Val::in_register)
+    }
+
+    /// Loads `N` neighbours into `vars` where `condition` holds. In the other threads they stay.
+    #[track_caller]
+    pub fn reload_n_if<const N: usize>(self, condition: impl Into<Val<bool>>, vars: [Var<T>; N]) {
+        if let Some(transfer) = self.transfer(N, condition.into()) {
+            transfer.load(vars.map(|var| var.register).to_vec());
+        }
     }
 
     /// Stores one element.

@@ -8,8 +8,9 @@
 
 use warpweld_ptx::prelude::*;
 
+use super::stage::Item;
 use super::work::Multiplier;
-use crate::stage::{Team, sum_lanes};
+use crate::stage::Team;
 use crate::weights::layout::{CHUNK_COLUMNS, Layout};
 use crate::weights::tile::{CHUNK_STEPS, Tile};
 
@@ -52,35 +53,42 @@ impl Digits {
         }
     }
 
-    /// Converts the `index`th 16 bytes of an f16 operand, where they `exist`. The whole warp must
-    /// call this, with neighbouring indices.
-    pub fn put(&self, (exist, index): (Val<bool>, Val<u32>), pairs: [Val<F16x2>; 4]) {
-        let pairs = pairs.map(|pair| pair.halves().map(Val::cast::<f32>));
-        // Two steps, each in the order that the codes' bytes have.
-        let steps = [0, 2].map(|i| [pairs[i][0], pairs[i + 1][0], pairs[i][1], pairs[i + 1][1]]);
-        let top = steps.as_flattened().iter().fold(f32::EPSILON.into(), |top, x| x.abs().max(top));
-        let top: Val<f32> =
-            [1u32, 2, 4].into_iter().fold(top, |top, far| top.max(top.shuffle_xor(far)));
-        let per_unit = top.recip_approx() * LARGEST;
-        let digits = steps.map(|values| {
-            let [a, b, c, d] = values.map(|x| x.fma(per_unit, ROUNDER).bitcast::<u32>());
-            let (first, second) = (a.permute_bytes(b, 0x5140u32), c.permute_bytes(d, 0x5140u32));
-            [
-                first.permute_bytes(second, 0x7632u32),
-                first.permute_bytes(second, 0x5410u32) ^ 0x8080_8080,
-            ]
-        });
-        let (chunk, half, quarter) =
-            (index / CHUNK_LANES, self.team.lane / 4 % 2, self.team.lane % 4);
-        let words = self.words + (chunk * CHUNK_WORDS + (quarter * STEPS + half * 2));
-        for digit in 0..2 {
-            (words + digit * 4 * CHUNK_STEPS).store_n_if(exist, digits.map(|step| step[digit]));
+    /// Converts pieces of an f16 operand. Neighbouring lanes have neighbouring items.
+    ///
+    /// Shuffles keep their order, so each is done for all pieces before the next, to overlap them.
+    pub fn put(&self, items: &[Item], pieces: &[[Val<F16x2>; 4]]) {
+        // A piece is two steps, each put in the order that the codes' bytes have.
+        let steps = |pairs: [Val<F16x2>; 4]| {
+            let pairs = pairs.map(|pair| pair.halves().map(Val::cast::<f32>));
+            [0, 2].map(|i| [pairs[i][0], pairs[i + 1][0], pairs[i][1], pairs[i + 1][1]])
+        };
+        let pieces: Vec<_> = pieces.iter().copied().map(steps).collect();
+        let top = |steps: &[[Val<f32>; 4]; 2]| steps.as_flattened().iter().fold(f32::EPSILON.into(), |top: Val<f32>, x| top.max(x.abs()));
+        let mut tops: Vec<_> = pieces.iter().map(top).collect();
+        let mut totals: Vec<_> = pieces.iter().map(|steps| steps.map(|[a, b, c, d]| (a + b) + (c + d))).collect();
+        for far in [1u32, 2, 4] {
+            tops.iter_mut().for_each(|top| *top = top.max(top.shuffle_xor(far)));
+            totals.as_flattened_mut().iter_mut().filter(|_| far < 4).for_each(|total| *total += total.shuffle_xor(far));
         }
-        let totals = steps.map(|[a, b, c, d]| sum_lanes((a + b) + (c + d), 4));
-        (self.totals + index / 4 * 2).store_n_if(exist & quarter.eq(0), totals);
-        (self.units + chunk)
-            .store_if(exist & (self.team.lane % CHUNK_LANES).eq(0), top * LARGEST.recip());
+        let lane = self.team.lane;
+        for (((&(exists, index), steps), top), totals) in items.iter().zip(pieces).zip(tops).zip(totals) {
+            let (chunk, per_unit) = (index / CHUNK_LANES, top.recip_approx() * LARGEST);
+            let digits = steps.map(|values| digits(values, per_unit));
+            let words = self.words + (chunk * CHUNK_WORDS + (lane % 4 * STEPS + lane / 4 % 2 * 2));
+            for digit in 0..2 {
+                (words + digit * 4 * CHUNK_STEPS).store_n_if(exists, digits.map(|step| step[digit]));
+            }
+            (self.totals + index / 4 * 2).store_n_if(exists & (lane % 4).eq(0), totals);
+            (self.units + chunk).store_if(exists & (lane % CHUNK_LANES).eq(0), top * LARGEST.recip());
+        }
     }
+}
+
+/// The high digits of four activations, and the low ones.
+fn digits(values: [Val<f32>; 4], per_unit: Val<f32>) -> [Val<u32>; 2] {
+    let [a, b, c, d] = values.map(|x| x.fma(per_unit, ROUNDER).bitcast::<u32>());
+    let (first, second) = (a.permute_bytes(b, 0x5140u32), c.permute_bytes(d, 0x5140u32));
+    [first.permute_bytes(second, 0x7632u32), first.permute_bytes(second, 0x5410u32) ^ 0x8080_8080]
 }
 
 impl Multiplier for Digits {

@@ -19,6 +19,10 @@ use crate::weights::Matrix;
 /// About how many bytes a warp takes from one parcel: enough to hide the cost of taking it.
 const WARP_PARCEL_BYTES: u32 = 2304;
 
+/// The pieces of the operand that a thread has the registers to load, and to convert, at once.
+const LOADS_AT_ONCE: usize = 16;
+const PIECES_AT_ONCE: usize = 4;
+
 /// Where the operand comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Input {
@@ -207,26 +211,28 @@ impl GemvStage {
             return self.multiply_by(&work, scratch, operand, block);
         }
         handoff.wait();
-        // Goes through the operand 16 bytes a thread at a time.
-        let fetch = |put: &dyn Fn(Item, [Val<F16x2>; 4])| {
-            for items in team.deal(self.operand_words() / 4).chunks(16) {
-                let place = |&(has, i): &Item| {
-                    (has & self.has_token(args, team.lane / 4 % rows), args.operand + i * 4)
-                };
-                let words = handoff.read(&items.iter().map(place).collect::<Vec<_>>());
-                items.iter().zip(words).for_each(|(&item, words)| put(item, words));
-            }
+        let items = team.deal(self.operand_words() / 4);
+        let fetch = |items: &[Item]| {
+            let is_there = self.has_token(args, team.lane / 4 % rows);
+            handoff.read(&items.iter().map(|&(has, i)| (has & is_there, args.operand + i * 4)).collect::<Vec<_>>())
         };
         if self.integers {
             let digits = Digits::new(team, &mut scratch, self.product.columns);
-            fetch(&|item, words| digits.put(item, words));
+            for items in items.chunks(LOADS_AT_ONCE) {
+                let pieces = fetch(items);
+                items.chunks(PIECES_AT_ONCE).zip(pieces.chunks(PIECES_AT_ONCE)).for_each(|(items, pieces)| digits.put(items, pieces));
+            }
             return work.rounds(&digits, block);
         }
         let source = if self.input == Input::Direct {
             Source::Global(Operand { layout, start: args.operand }, handoff, args.tokens)
         } else {
             let start = scratch.allocate(self.operand_words());
-            fetch(&|(has, i), words| (start + i * 4).store_n_if(has, words));
+            for items in items.chunks(LOADS_AT_ONCE) {
+                for (&(has, i), piece) in items.iter().zip(fetch(items)) {
+                    (start + i * 4).store_n_if(has, piece);
+                }
+            }
             Source::Shared(Operand { layout, start })
         };
         work.rounds(&Halves { team, rows, source }, block);
@@ -260,13 +266,13 @@ impl GemvStage {
         }
         let digits = Digits::new(team, &mut scratch, self.product.columns);
         team.sync();
-        let load =
-            |(has, i): Item| ((has, i), (operand.start + i * 4).load_n_if(has, F16x2::default()));
-        let items: Vec<_> = team.deal(self.operand_words() / 4).into_iter().map(load).collect();
-        items.into_iter().for_each(|(item, words)| digits.put(item, words));
+        for items in team.deal(self.operand_words() / 4).chunks(PIECES_AT_ONCE) {
+            let load = |&(has, i): &Item| (operand.start + i * 4).load_n_if(has, F16x2::default());
+            digits.put(items, &items.iter().map(load).collect::<Vec<_>>());
+        }
         work.rounds(&digits, block);
     }
 }
 
-/// One of a thread's items: whether it exists, and its index.
-type Item = (Val<bool>, Val<u32>);
+/// One of a thread's 16-byte pieces of the operand: whether it exists, and its index.
+pub(super) type Item = (Val<bool>, Val<u32>);

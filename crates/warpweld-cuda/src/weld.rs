@@ -145,9 +145,11 @@ impl Body {
         Self::Product(GemvStage::new(product, rows, input, warps(), device))
     }
 
-    /// Attention. Its keys and values may take a third of shared memory, and the ring has the rest.
-    pub fn attention(shape: Shape, device: &Properties) -> Self {
-        let scratch_bytes = device.shared_bytes_per_block as u32 / crate::tune("W_ATT", 3);
+    /// Attention for `rows` tokens. What it takes of shared memory, the ring lacks; but the operands of
+    /// several tokens take more in any case.
+    pub fn attention(shape: Shape, rows: u32, device: &Properties) -> Self {
+        let scratch_bytes = device.shared_bytes_per_block as u32
+            / if rows > 2 { 3 } else { crate::tune("W_ATT", 5) };
         Self::Attention(Decode::new(shape, warps(), scratch_bytes))
     }
 

@@ -88,7 +88,7 @@ fn ptxas_takes_the_welded_kernel() {
         let device = device(target);
         let mut bodies = vec![Body::Embed(Embed { ty: Q4_K, columns: 4096 })];
         bodies.extend(products().map(|product| Body::product(product, rows, &device)));
-        bodies.extend([Body::Norm(4096), Body::attention(shape, &device)]);
+        bodies.extend([Body::Norm(4096), Body::attention(shape, rows, &device)]);
         assemble(&Weld::new(bodies, rows, &device).unwrap(), &device);
         assemble(&Unwrite, &device);
     }

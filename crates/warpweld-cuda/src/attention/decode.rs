@@ -28,6 +28,10 @@ const UNSPLIT_ROUNDS: u32 = 6;
 /// The fewest slices for each warp that a split is made for.
 const SPLIT_ROUNDS: u32 = 2;
 
+/// A context this long does not stay in L2 from one token to the next. Read with the usual priority,
+/// it would only push out the small things that every step waits for.
+const LONG_TOKENS: u32 = 256;
+
 /// Room for the warps' tops and totals, the arrival count, and alignment.
 const SMALL_SCRATCH_BYTES: u32 = 2048;
 
@@ -249,13 +253,17 @@ impl Work<'_> {
         [age, page]: [Val<u32>; 2],
         present: Option<Val<u32>>,
     ) {
-        when(age.lt(self.ages[1]), || {
+        let copy = |eviction| {
             rings.fetch(
-                self.copier(),
+                Copier { eviction, ..self.copier() },
                 slot,
                 self.cache.from(page, self.first_position(age)),
                 present,
             );
+        };
+        when(age.lt(self.ages[1]), || {
+            let is_long = self.position.ge(crate::tune("A_LONG", LONG_TOKENS));
+            if_else(is_long, || copy(Eviction::First), || copy(Eviction::Normal));
         });
         self.copier().commit();
     }
@@ -289,6 +297,6 @@ impl Work<'_> {
     }
 
     fn copier(&self) -> Copier {
-        Copier { thread: self.team.lane, threads: WARP_LANES }
+        Copier { thread: self.team.lane, threads: WARP_LANES, eviction: Eviction::Normal }
     }
 }

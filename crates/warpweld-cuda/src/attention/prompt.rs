@@ -203,6 +203,10 @@ impl Walk {
     }
 
     fn copier(&self) -> Copier {
-        Copier { thread: self.team.thread, threads: self.team.threads() }
+        Copier {
+            thread: self.team.thread,
+            threads: self.team.threads(),
+            eviction: Eviction::Normal,
+        }
     }
 }

@@ -80,6 +80,7 @@ pub struct Copier {
     pub thread: Val<u32>,
     /// A multiple of 8 that divides the chunks of each copy.
     pub threads: u32,
+    pub eviction: Eviction,
 }
 
 impl Copier {
@@ -96,9 +97,9 @@ impl Copier {
             })
             .collect();
         if Self::asynchronous() {
-            chunks
-                .into_iter()
-                .for_each(|(to, from, present)| copy_async_or_zero(to, from, present));
+            chunks.into_iter().for_each(|(to, from, present)| {
+                copy_async_evicting(to, from, present, self.eviction)
+            });
             return;
         }
         for batch in chunks.chunks(STAGED_CHUNKS) {

@@ -46,7 +46,7 @@ fn rows<'a>(model: &'a Model, tokens: u32, device: &Properties) -> Vec<Row<'a>> 
         match step {
             Step::Embed(embed, _) => push(Body::Embed(embed.clone()), embed.columns),
             Step::Attention(step) => {
-                push(Body::attention(step.shape(), device), step.outputs() / 2)
+                push(Body::attention(step.shape(), tokens, device), step.outputs() / 2)
             }
             Step::Product(role, product, _) => {
                 if tokens > 1 && *role != Role::AddProjection {

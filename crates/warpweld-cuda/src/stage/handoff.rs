@@ -52,7 +52,9 @@ impl Handoff {
                 at.cast().relaxed(Scope::Gpu).reload_n_if(missing, words);
             }
             for (missing, words) in missing.iter().zip(&results) {
-                missing.set(words.iter().fold(Val::from(0u32), |top, &word| top.max(word)).eq(UNWRITTEN));
+                missing.set(
+                    words.iter().fold(Val::from(0u32), |top, &word| top.max(word)).eq(UNWRITTEN),
+                );
             }
             polls.update(|polls| polls + 1);
             when(polls.get().gt(MOST_POLLS), trap);

@@ -193,7 +193,9 @@ impl Filler {
             });
         } else if target().has(Feature::AsyncCopy) {
             each_piece(&|to, from, bytes| {
-                for_range(own, bytes, WARP_BYTES, |at| copy_async(to + at, from + at));
+                for_range(own, bytes, WARP_BYTES, |at| {
+                    copy_async_evicting(to + at, from + at, true, self.eviction)
+                });
             });
             filled.of(parcel).arrive_after_copies();
         } else {

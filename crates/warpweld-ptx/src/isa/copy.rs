@@ -4,8 +4,8 @@
 
 use super::compare::select;
 use super::mbarrier::{self, Delivery, Mbarrier};
-use crate::builder::{emit, require, target};
-use crate::instruction::{Operand, arguments, symbol};
+use crate::builder::{emit, require, require_isa, target};
+use crate::instruction::{Argument, Operand, arguments, symbol};
 use crate::pointer::{Global, Memory, Mode, Ptr, Shared};
 use crate::sim::{Access, LANES, Moment, Span, lanes_of};
 use crate::target::{Feature, Target};
@@ -53,6 +53,17 @@ pub fn copy_async_or_zero<T>(
     source: Ptr<Global, T>,
     present: impl Into<Val<bool>>,
 ) {
+    copy_async_evicting(destination, source, present, Eviction::Normal);
+}
+
+/// Like [`copy_async_or_zero`], with a hint to the L2 cache.
+#[track_caller]
+pub fn copy_async_evicting<T>(
+    destination: Ptr<Shared, T>,
+    source: Ptr<Global, T>,
+    present: impl Into<Val<bool>>,
+    eviction: Eviction,
+) {
     require(Feature::AsyncCopy, "cp.async");
     let read_bytes = select::<u32>(present, CHUNK_BYTES as u32, 0).operand();
     let (destination, source) = (destination.place(), source.place());
@@ -60,7 +71,8 @@ pub fn copy_async_or_zero<T>(
     if !matches!(read_bytes, Operand::Constant(1.., _)) {
         arguments.push(read_bytes.into());
     }
-    emit("cp.async.cg.shared.global", arguments, move |warp| {
+    let opcode = format!("cp.async.cg.shared.global{}", eviction.hint(&mut arguments));
+    emit(opcode, arguments, move |warp| {
         let (destinations, sources) = (warp.addresses(destination), warp.addresses(source));
         let read_bytes = warp.read::<u32>(read_bytes);
         for lane in lanes_of(warp.state.active) {
@@ -136,13 +148,28 @@ impl Ptr<Shared, Mbarrier> {
     }
 }
 
-/// How long the L2 cache should keep what a bulk copy reads.
+/// How long the L2 cache should keep what a copy reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Eviction {
     /// As long as anything else.
     Normal,
     /// It is read once, so it should be the first to go.
     First,
+}
+
+impl Eviction {
+    /// Adds the policy to a copy's arguments, and gives the qualifier that announces it.
+    fn hint(self, arguments: &mut Vec<Argument>) -> &'static str {
+        if self == Self::Normal {
+            return "";
+        }
+        require_isa((7, 4));
+        let policy = Val::<u64>::defined_by(|policy| {
+            emit("createpolicy.fractional.L2::evict_first.b64", arguments![policy], |_| Ok(()));
+        });
+        arguments.push(policy.operand().into());
+        ".L2::cache_hint"
+    }
 }
 
 /// Each thread starts to copy `bytes`, which `barrier` counts as they land. The size and both addresses
@@ -162,13 +189,7 @@ pub fn bulk_copy<T>(
     let shared = if target() == Target::Sm90a { "cluster" } else { "cta" };
     let mut opcode = format!("cp.async.bulk.shared::{shared}.global.mbarrier::complete_tx::bytes");
     let mut arguments = arguments![destination, source, bytes, barrier];
-    if eviction == Eviction::First {
-        let policy = Val::<u64>::defined_by(|policy| {
-            emit("createpolicy.fractional.L2::evict_first.b64", arguments![policy], |_| Ok(()));
-        });
-        opcode += ".L2::cache_hint";
-        arguments.push(policy.operand().into());
-    }
+    opcode += eviction.hint(&mut arguments);
     emit(opcode, arguments, move |warp| {
         let [destinations, sources, barriers] =
             [destination, source, barrier].map(|place| warp.addresses(place));

@@ -54,32 +54,52 @@ impl Digits {
     }
 
     /// Converts pieces of an f16 operand. Neighbouring lanes have neighbouring items.
-    ///
-    /// Shuffles keep their order, so each is done for all pieces before the next, to overlap them.
     pub fn put(&self, items: &[Item], pieces: &[[Val<F16x2>; 4]]) {
+        items
+            .chunks(4)
+            .zip(pieces.chunks(4))
+            .for_each(|(items, pieces)| self.put_few(items, pieces));
+    }
+
+    /// Shuffles keep their order, so each is done for all pieces before the next, to overlap them.
+    fn put_few(&self, items: &[Item], pieces: &[[Val<F16x2>; 4]]) {
         // A piece is two steps, each put in the order that the codes' bytes have.
         let steps = |pairs: [Val<F16x2>; 4]| {
             let pairs = pairs.map(|pair| pair.halves().map(Val::cast::<f32>));
             [0, 2].map(|i| [pairs[i][0], pairs[i + 1][0], pairs[i][1], pairs[i + 1][1]])
         };
         let pieces: Vec<_> = pieces.iter().copied().map(steps).collect();
-        let top = |steps: &[[Val<f32>; 4]; 2]| steps.as_flattened().iter().fold(f32::EPSILON.into(), |top: Val<f32>, x| top.max(x.abs()));
+        let top = |steps: &[[Val<f32>; 4]; 2]| {
+            steps
+                .as_flattened()
+                .iter()
+                .fold(f32::EPSILON.into(), |top: Val<f32>, x| top.max(x.abs()))
+        };
         let mut tops: Vec<_> = pieces.iter().map(top).collect();
-        let mut totals: Vec<_> = pieces.iter().map(|steps| steps.map(|[a, b, c, d]| (a + b) + (c + d))).collect();
+        let mut totals: Vec<_> =
+            pieces.iter().map(|steps| steps.map(|[a, b, c, d]| (a + b) + (c + d))).collect();
         for far in [1u32, 2, 4] {
             tops.iter_mut().for_each(|top| *top = top.max(top.shuffle_xor(far)));
-            totals.as_flattened_mut().iter_mut().filter(|_| far < 4).for_each(|total| *total += total.shuffle_xor(far));
+            totals
+                .as_flattened_mut()
+                .iter_mut()
+                .filter(|_| far < 4)
+                .for_each(|total| *total += total.shuffle_xor(far));
         }
         let lane = self.team.lane;
-        for (((&(exists, index), steps), top), totals) in items.iter().zip(pieces).zip(tops).zip(totals) {
+        for (((&(exists, index), steps), top), totals) in
+            items.iter().zip(pieces).zip(tops).zip(totals)
+        {
             let (chunk, per_unit) = (index / CHUNK_LANES, top.recip_approx() * LARGEST);
             let digits = steps.map(|values| digits(values, per_unit));
             let words = self.words + (chunk * CHUNK_WORDS + (lane % 4 * STEPS + lane / 4 % 2 * 2));
             for digit in 0..2 {
-                (words + digit * 4 * CHUNK_STEPS).store_n_if(exists, digits.map(|step| step[digit]));
+                (words + digit * 4 * CHUNK_STEPS)
+                    .store_n_if(exists, digits.map(|step| step[digit]));
             }
             (self.totals + index / 4 * 2).store_n_if(exists & (lane % 4).eq(0), totals);
-            (self.units + chunk).store_if(exists & (lane % CHUNK_LANES).eq(0), top * LARGEST.recip());
+            (self.units + chunk)
+                .store_if(exists & (lane % CHUNK_LANES).eq(0), top * LARGEST.recip());
         }
     }
 }

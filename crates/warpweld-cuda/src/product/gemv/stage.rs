@@ -19,9 +19,8 @@ use crate::weights::Matrix;
 /// About how many bytes a warp takes from one parcel: enough to hide the cost of taking it.
 const WARP_PARCEL_BYTES: u32 = 2304;
 
-/// The pieces of the operand that a thread has the registers to load, and to convert, at once.
+/// The pieces of the operand that a thread has the registers to load at once.
 const LOADS_AT_ONCE: usize = 16;
-const PIECES_AT_ONCE: usize = 4;
 
 /// Where the operand comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -207,35 +206,44 @@ impl GemvStage {
             let operand = Operand { layout, start: scratch.allocate(self.operand_words()) };
             let norm = NormStage::prepare(team, self.product.columns, args.norm);
             handoff.wait();
-            norm.run(&mut scratch, handoff, args.residual, (operand, 0.into()));
-            return self.multiply_by(&work, scratch, operand, block);
+            return self.multiply_by(&work, (scratch, operand), block, |scratch| {
+                norm.run(scratch, handoff, args.residual, (operand, 0.into()));
+            });
         }
         handoff.wait();
-        let items = team.deal(self.operand_words() / 4);
-        let fetch = |items: &[Item]| {
+        let fetch = |put: &dyn Fn(&[Item], &[[Val<F16x2>; 4]])| {
             let is_there = self.has_token(args, team.lane / 4 % rows);
-            handoff.read(&items.iter().map(|&(has, i)| (has & is_there, args.operand + i * 4)).collect::<Vec<_>>())
+            for items in team.deal(self.operand_words() / 4).chunks(LOADS_AT_ONCE) {
+                let places: Vec<_> =
+                    items.iter().map(|&(has, i)| (has & is_there, args.operand + i * 4)).collect();
+                put(items, &handoff.read(&places));
+            }
         };
         if self.integers {
-            let digits = Digits::new(team, &mut scratch, self.product.columns);
-            for items in items.chunks(LOADS_AT_ONCE) {
-                let pieces = fetch(items);
-                items.chunks(PIECES_AT_ONCE).zip(pieces.chunks(PIECES_AT_ONCE)).for_each(|(items, pieces)| digits.put(items, pieces));
-            }
-            return work.rounds(&digits, block);
+            return work.rounds(block, || {
+                let digits = Digits::new(team, &mut scratch, self.product.columns);
+                fetch(&|items, pieces| digits.put(items, pieces));
+                digits
+            });
         }
-        let source = if self.input == Input::Direct {
-            Source::Global(Operand { layout, start: args.operand }, handoff, args.tokens)
-        } else {
-            let start = scratch.allocate(self.operand_words());
-            for items in items.chunks(LOADS_AT_ONCE) {
-                for (&(has, i), piece) in items.iter().zip(fetch(items)) {
-                    (start + i * 4).store_n_if(has, piece);
-                }
+        work.rounds(block, || {
+            if self.input == Input::Direct {
+                let operand = Operand { layout, start: args.operand };
+                return Halves {
+                    team,
+                    rows,
+                    source: Source::Global(operand, handoff, args.tokens),
+                };
             }
-            Source::Shared(Operand { layout, start })
-        };
-        work.rounds(&Halves { team, rows, source }, block);
+            let start = scratch.allocate(self.operand_words());
+            fetch(&|items, pieces| {
+                items
+                    .iter()
+                    .zip(pieces)
+                    .for_each(|(&(has, i), &piece)| (start + i * 4).store_n_if(has, piece));
+            });
+            Halves { team, rows, source: Source::Shared(Operand { layout, start }) }
+        });
     }
 
     /// Like [`run`](Self::run) for one token, with the caller's own start and end. The team has
@@ -249,28 +257,35 @@ impl GemvStage {
     ) {
         let (sums, deliver) = (scratch.allocate(self.partial_sums()), Some(deliver));
         let work = Work { stage: self, team, handoff, ring, args, sums, deliver };
-        self.multiply_by(&work, scratch, operand, block);
+        self.multiply_by(&work, (scratch, operand), block, |_| ());
     }
 
-    /// Goes on from one token's operand, which the team has just written.
+    /// Does the work for one token, whose `operand` the team has written once it is through `fill`.
     fn multiply_by(
         &self,
         work: &Work,
-        mut scratch: SharedMemory,
-        operand: Operand<Shared>,
+        (mut scratch, operand): (SharedMemory, Operand<Shared>),
         block: Val<u32>,
+        fill: impl FnOnce(&mut SharedMemory),
     ) {
         let team = work.team;
         if !self.integers {
-            return work.rounds(&Halves { team, rows: 1, source: Source::Shared(operand) }, block);
+            return work.rounds(block, || {
+                fill(&mut scratch);
+                Halves { team, rows: 1, source: Source::Shared(operand) }
+            });
         }
-        let digits = Digits::new(team, &mut scratch, self.product.columns);
-        team.sync();
-        for items in team.deal(self.operand_words() / 4).chunks(PIECES_AT_ONCE) {
+        work.rounds(block, || {
+            fill(&mut scratch);
+            team.sync();
+            let (digits, items) = (
+                Digits::new(team, &mut scratch, self.product.columns),
+                team.deal(self.operand_words() / 4),
+            );
             let load = |&(has, i): &Item| (operand.start + i * 4).load_n_if(has, F16x2::default());
-            digits.put(items, &items.iter().map(load).collect::<Vec<_>>());
-        }
-        work.rounds(&digits, block);
+            digits.put(&items, &items.iter().map(load).collect::<Vec<_>>());
+            digits
+        });
     }
 }
 

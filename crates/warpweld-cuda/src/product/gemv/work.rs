@@ -50,13 +50,19 @@ struct Outputs {
 }
 
 impl Work<'_> {
-    /// Waits for the team to have written the operand, and does the block's share.
-    pub fn rounds(&self, operand: &impl Multiplier, block: Val<u32>) {
+    /// Does the block's share with the operand that the team writes in `prepare`.
+    pub fn rounds<M: Multiplier>(&self, block: Val<u32>, prepare: impl FnOnce() -> M) {
         let stage = self.stage;
+        // With a single round, the trip for its addends hides behind the wait for the operand.
+        let mut early = None;
+        if stage.round_bands() == stage.block_bands() {
+            stage.each_round(block, |round| early = Some(self.claim_outputs(round)));
+        }
+        let operand = &prepare();
         self.team.sync();
         crate::weld::mark(1);
         stage.each_round(block, |round| {
-            let outputs = self.claim_outputs(round);
+            let outputs = early.unwrap_or_else(|| self.claim_outputs(round));
             stage.each_run(self.args, round, |run| self.multiply(run, operand));
             self.team.sync();
             crate::weld::mark(2);

@@ -28,13 +28,23 @@ pub struct DeviceArgs {
 impl DeviceArgs {
     /// Opens the device. If the choice was left to `auto`, says what it took.
     pub fn open(self) -> Result<Device> {
+        self.start_opening()()
+    }
+
+    /// Starts to [`open`](Self::open) the device, which takes a GPU's driver a good part of a second.
+    /// The closure waits for it.
+    pub fn start_opening(self) -> impl FnOnce() -> Result<Device> {
         let Self { device: kind, threads, precise, gpu_target } = self;
-        let device = Device::open(kind, DeviceOptions { threads, precise, gpu_target })?;
-        match device.passed_over() {
-            Some(reason) => note!("device: {device} (no GPU: {reason})"),
-            None if kind == DeviceKind::Auto => note!("device: {device}"),
-            None => {}
+        let options = DeviceOptions { threads, precise, gpu_target };
+        let opening = std::thread::spawn(move || Device::open(kind, options));
+        move || {
+            let device = opening.join().expect("opening a device does not panic")?;
+            match device.passed_over() {
+                Some(reason) => note!("device: {device} (no GPU: {reason})"),
+                None if kind == DeviceKind::Auto => note!("device: {device}"),
+                None => {}
+            }
+            Ok(device)
         }
-        Ok(device)
     }
 }

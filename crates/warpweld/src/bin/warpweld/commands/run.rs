@@ -65,6 +65,7 @@ impl Run {
         let sampling = self.sampling.settings()?;
         let text = self.input.prompt()?;
         let files = self.model.open()?;
+        let device = self.device.start_opening();
         let (model, tokenizer) = (files.model()?, files.tokenizer()?);
         let request = Request {
             max_tokens: self.max_tokens().unwrap_or(usize::MAX),
@@ -80,8 +81,7 @@ impl Run {
 
         let source = self.draft.open(&files)?;
         let draft = source.as_ref().map(DraftSource::as_draft);
-        let mut engine =
-            load_engine(&model, draft, &self.device.open()?, Limits::new(context_tokens))?;
+        let mut engine = load_engine(&model, draft, &device()?, Limits::new(context_tokens))?;
         let stops: Vec<&str> = self.stop.iter().map(String::as_str).collect();
         let mut generation = engine.generate(&tokenizer, request, &stops)?;
         let (start, mut prompt_time, mut text) = (Instant::now(), None, String::new());

@@ -7,7 +7,7 @@ use warpweld_core::op::{Foreign, Memory, Op};
 use warpweld_cuda::Cuda;
 use warpweld_cuda::runtime::Gpu;
 
-use self::kernel::KernelSpec;
+use self::kernel::{Kernel, KernelSpec};
 use crate::cudarc::driver::{CudaSlice, CudaStream, DevicePtr};
 use crate::{Device, DeviceKind, DeviceOptions, Element, Error, Result, Shape, Tensor};
 
@@ -55,6 +55,11 @@ impl Device {
         // SAFETY: the slice is an aligned allocation of this context. It is freed on the stream, or
         // after waiting for it, so after all that is queued there.
         unsafe { Tensor::from_memory(&self.session.executor, memory, T::DTYPE, Shape::new(shape)?) }
+    }
+
+    /// If this is the simulator, the kernels of the ops so far, whose PTX can then be read.
+    pub fn simulated_kernels(&self) -> Vec<Kernel> {
+        self.session.gpu.as_ref().map(Gpu::simulated_kernels).unwrap_or_default()
     }
 
     /// Queues `grid` blocks of a caller's own kernel, which is compiled on first use. It can be

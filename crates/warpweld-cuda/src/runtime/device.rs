@@ -60,6 +60,11 @@ pub(super) trait Device: Send + Sync {
     /// See [`KernelSpec::streams`](super::KernelSpec::streams).
     fn load(&self, kernel: Kernel, streams: bool) -> Result<Loaded>;
 
+    /// The kernels that it has loaded, if it keeps them as they were built.
+    fn kernels(&self) -> Vec<Kernel> {
+        Vec::new()
+    }
+
     fn run(&self, commands: &[Command]) -> Result<()>;
 
     fn record(self: Arc<Self>, commands: &[Command]) -> Result<Replay>;

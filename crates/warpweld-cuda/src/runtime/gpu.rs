@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 use warpweld_core::Result;
-use warpweld_ptx::Target;
+use warpweld_ptx::{Kernel, Target};
 use warpweld_ptx::sim::Settings;
 
 use super::device::{Device, Properties};
@@ -49,6 +49,11 @@ impl Gpu {
     /// Its name, target and sizes.
     pub fn properties(&self) -> &Properties {
         &self.properties
+    }
+
+    /// The kernels that the simulator has been given so far. A real GPU keeps none.
+    pub fn simulated_kernels(&self) -> Vec<Kernel> {
+        self.device.kernels()
     }
 
     /// The device memory that is not allocated, by this process or another.

@@ -13,7 +13,10 @@ use super::{Command, Launch, Transfer};
 /// What a multiprocessor has beyond the most that one block may use.
 const RESERVED_SHARED_BYTES: usize = 1024;
 
-pub struct Simulated(Mutex<Simulator>);
+pub struct Simulated {
+    simulator: Mutex<Simulator>,
+    kernels: Mutex<Vec<Kernel>>,
+}
 
 impl Simulated {
     pub fn open(settings: Settings) -> (Self, Properties) {
@@ -24,12 +27,12 @@ impl Simulated {
             shared_bytes_per_block: settings.shared_bytes as usize,
             shared_bytes_per_multiprocessor: settings.shared_bytes as usize + RESERVED_SHARED_BYTES,
         };
-        (Self(Mutex::new(Simulator::new(settings))), properties)
+        (Self { simulator: Mutex::new(Simulator::new(settings)), kernels: Mutex::default() }, properties)
     }
 
     fn simulator(&self) -> MutexGuard<'_, Simulator> {
         // Buffers are freed while a panic unwinds, and a second panic would hide the first.
-        self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+        self.simulator.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 }
 
@@ -68,7 +71,12 @@ impl Device for Simulated {
     }
 
     fn load(&self, kernel: Kernel, _: bool) -> Result<Loaded> {
+        self.kernels.lock().expect("nothing panics while it holds the list").push(kernel.clone());
         Ok(Arc::new(kernel))
+    }
+
+    fn kernels(&self) -> Vec<Kernel> {
+        self.kernels.lock().expect("nothing panics while it holds the list").clone()
     }
 
     fn run(&self, commands: &[Command]) -> Result<()> {

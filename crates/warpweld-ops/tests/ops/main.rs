@@ -1,6 +1,7 @@
 //! The op library as its users see it. Most tests run one body on the CPU and in the simulator, and
 //! again on a GPU when the ignored ones are asked for.
 
+mod assembly;
 mod cases;
 mod cost;
 mod executor;

@@ -6,14 +6,15 @@ replayed back to back. Needs `torch`, `liger-kernel`, and `warpweld` on PATH.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import multiprocessing
 import statistics
 import subprocess
+import threading
 import time
 from collections.abc import Callable
-from multiprocessing.queues import Queue
 from multiprocessing.synchronize import Barrier, Lock
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ from torch import Tensor
 
 Case = tuple[str, tuple[int, ...]]
 EPS = 1e-6
+# As in `warpweld ops bench`, a call that moves more than this has fewer sets of buffers.
+LARGE_BYTES = 1e7
 
 USUAL: list[Case] = [
     ("rms_norm", (1, 4096)),
@@ -57,7 +60,6 @@ ODD: list[Case] = [
     ("rope_qkv_append", (3001, 28, 4, 96)),
     ("rope_qkv_append", (37, 14, 2, 64)),
     ("mhc_layer", (1001, 4, 7168)),
-    ("mhc_layer", (45, 4, 2560)),
 ]
 
 
@@ -171,38 +173,33 @@ def microseconds(function: Callable[..., Any], peer: Peers, sets: int) -> float:
     return statistics.median(seconds(replays) for _ in range(7)) / len(outputs) * 1e6
 
 
-def warpweld(op: str, shape: tuple[int, ...]) -> Any:
-    sizes = "x".join(map(str, shape))
+def warpweld(op: str, cases: list[Case]) -> dict[Case, Any]:
+    shapes = ",".join("x".join(map(str, shape)) for name, shape in cases if name == op)
     command = ["warpweld", "ops", "bench", "--device", "cuda", "--json", "--only", op]
-    return json.loads(subprocess.check_output([*command, "--shape", sizes]))[0]
+    rows = json.loads(subprocess.check_output([*command, "--shape", shapes]))
+    return {(op, tuple(row["shape"])): row for row in rows}
 
 
-def measure(cases: list[Case], ready: Barrier, gpu: Lock, rows: "Queue[tuple[Case, str]]") -> None:
+def measure(ours: dict[Case, Any], ready: Barrier, gpu: Lock, patience: float) -> None:
     """Compiles beside the other workers, and then times alone."""
     torch.set_grad_enabled(False)
     prepared = []
-    try:
-        for op, shape in cases:
-            peer = peers(op, shape)
-            compiled = None if op == "q4k_gemm" else torch.compile(peer.plain, dynamic=False)
-            functions = [peer.plain, compiled, peer.liger]
-            prepared.append((op, shape, peer, [works(f, inputs(peer)) for f in functions]))
-        torch.cuda.empty_cache()
-    except BaseException:
-        ready.abort()
-        raise
-    ready.wait()
-    for op, shape, peer, functions in prepared:
+    for op, shape in ours:
+        peer = peers(op, shape)
+        compiled = None if op == "q4k_gemm" else torch.compile(peer.plain, dynamic=False)
+        functions = [works(f, inputs(peer)) for f in (peer.plain, compiled, peer.liger)]
+        prepared.append((f"{op} {'×'.join(map(str, shape))}", peer, functions))
+    torch.cuda.empty_cache()
+    with contextlib.suppress(threading.BrokenBarrierError):
+        ready.wait(patience)
+    for (name, peer, functions), row in zip(prepared, ours.values(), strict=True):
+        own, rate = row["microseconds"], row["bytes_per_second"]
         with gpu:
-            ours = warpweld(op, shape)
-            sets = 4 if ours["bytes_per_second"] * ours["microseconds"] > 1e13 else 32
-            times = [f and microseconds(f, peer, sets) for f in functions]
-            torch.cuda.empty_cache()
-        best = min(us for us in times if isinstance(us, float))
-        cells = [f"{op} {'×'.join(map(str, shape))}"]
-        cells += [f"{us:.2f}" if us else "" for us in [*times, ours["microseconds"]]]
-        cells += [f"{best / ours['microseconds']:.2f}", f"{ours['bytes_per_second'] / 1e12:.2f}"]
-        rows.put(((op, shape), "| " + " | ".join(cells) + " |"))
+            sets = 4 if rate * own / 1e6 > LARGE_BYTES else 32
+            times = [microseconds(f, peer, sets) if f else math.inf for f in functions]
+            cells = ["" if us == math.inf else f"{us:.2f}" for us in [*times, own]]
+            cells = [name, *cells, f"{min(times) / own:.2f}", f"{rate / 1e12:.2f}"]
+            print("|", " | ".join(cells), "|", flush=True)
 
 
 def works(function: Callable[..., Any] | None, tensors: list[Tensor]) -> Callable[..., Any] | None:
@@ -221,23 +218,29 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", choices=["usual", "odd", "all"], default="all")
     parser.add_argument("--workers", type=int, default=8, help="processes that compile at once")
+    parser.add_argument(
+        "--patience", type=float, default=600, help="seconds that timing waits for compilers"
+    )
     args = parser.parse_args()
     cases = {"usual": USUAL, "odd": ODD, "all": USUAL + ODD}[args.shapes]
+    ours = {case: row for op in dict(cases) for case, row in warpweld(op, cases).items()}
 
+    # mHC takes longest to compile, so each of its cases has a worker to itself.
+    slow = [[case] for case in cases if case[0] == "mhc_layer"]
+    rest = [case for case in cases if case[0] != "mhc_layer"]
+    shares = slow + [rest[first :: args.workers] for first in range(args.workers)]
     context = multiprocessing.get_context("spawn")
-    ready, gpu, rows = context.Barrier(args.workers), context.Lock(), context.Queue()
-    shares = [cases[first :: args.workers] for first in range(args.workers)]
-    workers = [context.Process(target=measure, args=(s, ready, gpu, rows)) for s in shares]
+    shared = (context.Barrier(len(shares)), context.Lock(), args.patience)
+    work = [({case: ours[case] for case in share}, *shared) for share in shares]
+    workers = [context.Process(target=measure, args=arguments) for arguments in work]
+    print("| Op and shape | PyTorch | torch.compile | Liger | Warpweld | Over the best | TB/s |")
+    print("|---|---|---|---|---|---|---|", flush=True)
     for worker in workers:
         worker.start()
     for worker in workers:
         worker.join()
-    found = dict(rows.get() for _ in range(rows.qsize()))
-    print("| Op and shape | PyTorch | torch.compile | Liger | Warpweld | Over the best | TB/s |")
-    print("|---|---|---|---|---|---|---|")
-    print("\n".join(found[case] for case in cases if case in found))
-    if len(found) < len(cases):
-        raise SystemExit(f"{len(cases) - len(found)} cases failed")
+    if any(worker.exitcode for worker in workers):
+        raise SystemExit("some cases failed")
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ pub fn queue(queue: &mut Queue, op: &Rotation, outputs: &[Tensor]) -> Result<()>
         wide,
     };
     if batches * tokens * kernel.token_threads() > queue.multiprocessors() * 2048 {
-        kernel.thread_heads = crate::tune("ROPE_HEADS", USUAL_HEADS);
+        kernel.thread_heads = USUAL_HEADS;
     }
     queue.launch(&kernel, blocks_for(batches * tokens * kernel.token_threads(), THREADS)?, &args)
 }

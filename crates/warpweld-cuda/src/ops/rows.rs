@@ -13,7 +13,7 @@ use warpweld_ptx::prelude::*;
 
 use super::queue::{Queue, begin, entry};
 use super::vector::{Line, Vector};
-use super::view::{Format, Strided, View, widest};
+use super::view::{ACCESS_BYTES, Format, Strided, View, widest};
 use crate::formula::FormulaStage;
 use crate::real::{Real, parameter};
 use crate::runtime::KernelSpec;
@@ -23,8 +23,11 @@ const MOST_TENSORS: usize = MOST_INPUTS + MOST_OUTPUTS;
 /// The threads of a block that has several rows, and of a piece.
 const BLOCK_THREADS: u32 = 128;
 /// The registers that a thread fills with a row when there is plenty of work, and at most.
-const USUAL_WORDS: u32 = 16;
+const USUAL_WORDS: u32 = 8;
 const MOST_WORDS: u32 = 32;
+const MOST_VECTORS: u32 = 24;
+/// The vectors for each multiprocessor up to which work is little.
+const LITTLE_VECTORS: usize = 1024;
 /// The sizes that groups come in, so that most new widths compile nothing.
 const GROUP_THREADS: [u32; 15] = [1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024];
 
@@ -43,8 +46,19 @@ pub fn queue_views(
 ) -> Result<()> {
     let means = formula.means().count();
     flatten(&mut views, means == 0)?;
+    let (shape, width) = (views[0].layout.shape, widest(views[0].dtype, 0) as usize);
+    let (tail, is_long) =
+        (shape.columns() % width, shape.columns() > queue.multiprocessors() * LITTLE_VECTORS);
+    if means == 0 && shape.rows() == 1 && is_long && tail > 0 {
+        // A launch for the last few elements lets all the others move as whole vectors.
+        let whole = shape.columns() - tail;
+        return [(0, whole), (whole, tail)].into_iter().try_for_each(|(first, count)| {
+            let shape = Shape::new(&[count])?;
+            let parts = views.iter().map(|view| view.starting_at([0, 0, 0, first]).resized(shape));
+            queue_views(queue, (formula, constants), parts.collect(), wide)
+        });
+    }
     let mut kernel = RowKernel::choose(formula, &views, wide, queue.multiprocessors());
-    let shape = views[0].layout.shape;
     let (rows, columns) = (shape.rows(), shape.columns());
     let pieces = columns.div_ceil(kernel.piece_columns() as usize);
     let mut args = RowArgs {
@@ -144,25 +158,21 @@ impl RowKernel {
         };
 
         // With little work latency is all that counts, and each thread takes next to nothing.
-        let streams =
-            shape.rows() * items > multiprocessors * crate::tune("R_LITTLE", 1024) as usize;
-        let usual = if streams {
-            crate::tune("R_WORDS", USUAL_WORDS) / words(streamed)
-        } else {
-            1 + u32::from(has_means)
+        let streams = shape.rows() * items > multiprocessors * LITTLE_VECTORS;
+        let is_narrow = width as usize * views[0].dtype.bytes() < ACCESS_BYTES;
+        let usual = match streams {
+            true => ((USUAL_WORDS << u32::from(is_narrow)) / words(streamed)).max(1),
+            false => 1 + u32::from(has_means),
         };
-        let usual = usual.clamp(1, crate::tune("R_CLAMP", 16));
         let group = |vectors: u32| {
             GROUP_THREADS.into_iter().find(|&threads| (threads * vectors) as usize >= items)
         };
-        let (most_threads, most_vectors) = (
-            if wide { 512 } else { 1024 },
-            (MOST_WORDS / words(summed)).min(crate::tune("R_MOST", 24)),
-        );
+        let (most_threads, most_vectors) =
+            (if wide { 512 } else { 1024 }, (MOST_WORDS / words(summed)).min(MOST_VECTORS));
         let whole = if has_means {
-            // Two blocks to a multiprocessor let one load while the other stores.
+            // With several blocks to a multiprocessor, some load while others store.
             let fewest = group(most_vectors).filter(|&threads| threads <= most_threads);
-            let cap = if streams { crate::tune("R_CAP", 512) } else { most_threads };
+            let cap = if streams { 2 * BLOCK_THREADS } else { most_threads };
             fewest.map(|fewest| group(usual).unwrap_or(cap).min(cap).max(fewest))
         } else {
             group(usual).filter(|&threads| threads <= BLOCK_THREADS)
@@ -221,7 +231,7 @@ impl KernelSpec for RowKernel {
     }
 
     fn build(&self, target: Target) -> Kernel {
-        let registers = if self.wide { 128 } else { crate::tune("R_REGS", 64) };
+        let registers = if self.wide { 128 } else { 64 };
         let entry = entry("rows", target, self.threads * self.block_rows(), registers);
         Kernel::build(entry, |args: RowArgs<Traced>| {
             let piece = Piece::locate(self, &args);
@@ -323,7 +333,7 @@ impl<'a> Piece<'a> {
 
         // A store may alias any later load, so loads come in batches that registers can hold.
         let batch = if kernel.vectors * kernel.width > 32 { 2 } else { 4 }
-            * (8 / kernel.width as usize).min(crate::tune("R_BATCH", 4) as usize);
+            * (8 / kernel.width as usize).min(4);
         for (loaded, places) in loaded.chunks_mut(batch).zip(self.places.chunks(batch)) {
             loaded.iter_mut().zip(places).for_each(|(vectors, &place)| load(vectors, !held, place));
             for (vectors, &(has, column)) in loaded.iter().zip(places) {
@@ -344,7 +354,7 @@ impl<'a> Piece<'a> {
     /// them for a mean, which takes twice the registers.
     fn keep_packed(&self, loaded: &mut [Vec<Option<Vector>>]) {
         let hidden_zero = (self.args.columns >> 63).cast::<u32>();
-        let many = self.kernel.vectors * self.kernel.width > crate::tune("R_PACK", 16);
+        let many = self.kernel.vectors * self.kernel.width > 16;
         for vector in loaded.iter_mut().flatten().flatten().filter(|_| many) {
             if vector.dtype.bytes() == 2 {
                 vector.words.iter_mut().for_each(|word| *word ^= hidden_zero);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 use warpweld_core::Result;
-use warpweld_ptx::{Kernel, Target};
 use warpweld_ptx::sim::Settings;
+use warpweld_ptx::{Kernel, Target};
 
 use super::device::{Device, Properties};
 use super::driver::Driver;

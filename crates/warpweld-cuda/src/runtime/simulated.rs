@@ -27,7 +27,10 @@ impl Simulated {
             shared_bytes_per_block: settings.shared_bytes as usize,
             shared_bytes_per_multiprocessor: settings.shared_bytes as usize + RESERVED_SHARED_BYTES,
         };
-        (Self { simulator: Mutex::new(Simulator::new(settings)), kernels: Mutex::default() }, properties)
+        (
+            Self { simulator: Mutex::new(Simulator::new(settings)), kernels: Mutex::default() },
+            properties,
+        )
     }
 
     fn simulator(&self) -> MutexGuard<'_, Simulator> {

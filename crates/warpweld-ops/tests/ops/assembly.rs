@@ -26,7 +26,12 @@ fn ptxas_assembles_the_kernels_of_every_op() -> Result<()> {
         let options = DeviceOptions { gpu_target: Some(target), ..Default::default() };
         let device = Device::open(DeviceKind::Sim, options)?;
         for (op, sizes) in USUAL {
-            let case = Case { dtype: DType::BF16, sizes: sizes.into(), variant: 0, spacing: Spacing::Dense };
+            let case = Case {
+                dtype: DType::BF16,
+                sizes: sizes.into(),
+                variant: 0,
+                spacing: Spacing::Dense,
+            };
             Entry::named(op)?.check_case(&device, &case, &mut 0.0)?;
         }
         let tuned = device.simulated_kernels().len();
@@ -38,7 +43,8 @@ fn ptxas_assembles_the_kernels_of_every_op() -> Result<()> {
         }
         for (number, kernel) in device.simulated_kernels().iter().enumerate() {
             let name = format!("kernel {number}, {}, for {target}", kernel.entry().name);
-            let assembly = ptxas::assemble(kernel).unwrap_or_else(|error| panic!("{name}: {error}"));
+            let assembly =
+                ptxas::assemble(kernel).unwrap_or_else(|error| panic!("{name}: {error}"));
             assert!(number >= tuned || assembly.spill_bytes == 0, "{name} spills");
         }
     }

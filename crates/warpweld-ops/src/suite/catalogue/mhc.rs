@@ -11,8 +11,16 @@ const fn mhc(
     dtypes: &'static [DType],
     build: fn(&mut Trial) -> Result<()>,
 ) -> Entry {
-    let checked: &[&[usize]] =
-        &[&[3, 4, 256], &[150, 4, 520], &[19, 2, 64], &[2, 16, 9], &[40, 3, 8], &[5, 1, 7]];
+    let checked: &[&[usize]] = &[
+        &[3, 4, 256],
+        &[150, 4, 520],
+        &[19, 2, 64],
+        &[2, 16, 9],
+        &[40, 3, 8],
+        &[5, 1, 7],
+        &[2, 2, 12],
+        &[17, 4, 2312],
+    ];
     Entry {
         name,
         dtypes,

@@ -38,10 +38,14 @@ const EXTREMES: &[&[usize]] = &[
 ];
 
 pub const ENTRIES: &[Entry] = &[
-    elementwise("add", |t| {
-        let [a, b] = inputs(t, ["a", "b"])?;
-        t.call(t.device.add(&a, &b))
-    }),
+    Entry {
+        // The first is long, and no whole number of vectors.
+        checked: &[&[3, 100_003], &[7, 33], &[130, 64], &[2, 1030]],
+        ..elementwise("add", |t| {
+            let [a, b] = inputs(t, ["a", "b"])?;
+            t.call(t.device.add(&a, &b))
+        })
+    },
     elementwise("mul", |t| {
         let [a, b] = inputs(t, ["a", "b"])?;
         t.call(t.device.mul(&a, &b))

@@ -50,8 +50,9 @@ pub fn coefficients(queue: &mut Queue, op: &Coefficients, outputs: &[Tensor]) ->
     let splits = sweep
         .as_ref()
         .map_or(depth.div_ceil(SPLIT_COLUMNS).min(idle).min(MOST_SPLITS), Sweep::splits);
-    let [rows, pre] = queue.scratch([
+    let [rows, notices, pre] = queue.scratch([
         (DType::F32, &[splits, tokens, sweep::row_floats(columns)]),
+        (DType::F32, &[sweep.as_ref().map_or(0, Sweep::notice_floats)]),
         (DType::F32, &[if op.goal == Goal::Head { tokens } else { 0 }, columns]),
     ])?;
     let mut squares = rows.resized(Shape::new(&[splits, tokens])?);
@@ -62,7 +63,7 @@ pub fn coefficients(queue: &mut Queue, op: &Coefficients, outputs: &[Tensor]) ->
         squares,
     ];
     match &sweep {
-        Some(sweep) => sweep.queue(queue, rows)?,
+        Some(sweep) => sweep.queue(queue, [rows, notices])?,
         None => dots(queue, source, sums)?,
     }
     let y = if op.goal == Goal::Head { pre } else { first };

@@ -38,12 +38,16 @@ const TILE_TOKENS: u32 = 16;
 /// The columns in a vector, and those of each stream that a block has.
 const WIDTH: u32 = 8;
 const BLOCK_COLUMNS: u32 = WARP_LANES * WIDTH;
+/// The words from one row of a tile to the next, so that rows four apart lie in different banks.
+const PITCH_WORDS: u32 = BLOCK_COLUMNS / 2 + 4;
 /// The most streams and coefficients whose weights fit in registers, and the largest crew.
 const MOST_STREAMS: usize = 4;
 const MOST_COLUMNS: usize = 24;
 const MOST_SPLITS: usize = 32;
-/// The threads that gather one token's sums.
-const GATHERERS: u32 = WEIGHERS * WARP_LANES / TILE_TOKENS;
+/// The start of a row, which holds all that pre needs. The crew exchanges it as a *notice*.
+const NOTICE_FLOATS: u32 = 8;
+/// The splits whose notices a warp asks for in one load: a whole cache line of each.
+const GATHER_SPLITS: u32 = 4;
 
 /// A block's sums for a token are one row: its squares, repeated up to here, and its dot products.
 pub const FIRST_DOT: usize = 4;
@@ -87,17 +91,20 @@ impl Sweep {
             output: None,
             streams: n as u32,
             row_floats: row_floats(outputs) as u32,
-            gathers: (splits as u32).div_ceil(GATHERERS),
+            gathers: (splits as u32).div_ceil(GATHER_SPLITS),
             slots: 0,
         };
-        let ring_bytes =
-            (device.shared_bytes_per_block as u32).checked_sub(2 * kernel.turn_floats() * 4)?;
+        let ring_bytes = (device.shared_bytes_per_block as u32)
+            .checked_sub(2 * kernel.turn_floats() * 4 + SLOTS * 8)?;
         kernel.slots = (ring_bytes / (kernel.slot_words() * 4)).min(SLOTS);
-        kernel.output = read.filter(|_| kernel.slots == SLOTS).map(|view| view.format(WIDTH));
+        kernel.output = read
+            .filter(|_| kernel.slots == SLOTS && crate::tune("SWEEP_READS", 1) == 1)
+            .map(|view| view.format(WIDTH));
         let args = SweepArgs {
             tensors: [streams, weights, read.unwrap_or(streams)].map(|view| view.strided()),
             gates: Gates::new(op),
             rows: Address::default(),
+            notices: Address::default(),
             tokens: tokens as u32,
             columns: columns as u32,
             outputs: outputs as u32,
@@ -116,20 +123,23 @@ impl Sweep {
         self.kernel.output.is_some()
     }
 
+    /// The floats of workspace that it needs besides its rows.
+    pub fn notice_floats(&self) -> usize {
+        self.splits() * self.args.tokens as usize * NOTICE_FLOATS as usize
+    }
+
     /// `rows` is dense `[splits, tokens, row_floats]`.
-    pub fn queue(&self, queue: &mut Queue, rows: View) -> Result<()> {
-        let (args, tokens) = (
-            SweepArgs { rows: Address::new(rows.address), ..self.args },
-            self.args.tokens as usize,
-        );
+    pub fn queue(&self, queue: &mut Queue, [rows, notices]: [View; 2]) -> Result<()> {
+        let [rows, notices] = [rows, notices].map(|view| Address::new(view.address));
+        let (args, tokens) = (SweepArgs { rows, notices, ..self.args }, self.args.tokens as usize);
         let crews =
             (queue.multiprocessors() / self.splits()).min(tokens.div_ceil(TILE_TOKENS as usize));
         if !self.reads() {
             return queue.launch(&self.kernel, crews * self.splits(), &args);
         }
         queue.launch(
-            &Unpublish(self.kernel.row_floats),
-            blocks_for(2 * self.splits() * tokens, Unpublish::THREADS)?,
+            &Unpublish,
+            blocks_for(self.notice_floats() / 4, Unpublish::THREADS)?,
             &args,
         )?;
         queue.start(
@@ -148,7 +158,7 @@ struct SweepKernel {
     output: Option<Format>,
     streams: u32,
     row_floats: u32,
-    /// The most splits that one gatherer reads.
+    /// The loads that a thread takes to gather the notices.
     gathers: u32,
     /// The tiles in the ring.
     slots: u32,
@@ -160,6 +170,7 @@ record! {
         tensors: [Strided; 3],
         gates: Gates,
         rows: Address<f32>,
+notices: Address<f32>,
         tokens: u32,
         columns: u32,
         outputs: u32,
@@ -167,9 +178,9 @@ record! {
     }
 }
 
-/// Marks the start of each row, which the crew polls, as not yet written.
+/// Marks the notices, which the crew polls, as not yet written.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Unpublish(u32);
+struct Unpublish;
 
 impl Unpublish {
     const THREADS: u32 = 256;
@@ -182,10 +193,11 @@ impl KernelSpec for Unpublish {
         Kernel::build(
             entry("mhc_unpublish", target, Self::THREADS, 64),
             |args: SweepArgs<Traced>| {
-                let (row, half) = (grid_thread() / 2, thread_index() % 2);
+                let (four, fours) =
+                    (grid_thread(), args.splits * args.tokens * (NOTICE_FLOATS / 4));
                 begin();
-                let words = args.rows.cast::<u32>() + row.mul_wide(self.0) + half * 4;
-                words.store_n_if(row.lt(args.splits * args.tokens), [UNWRITTEN.into(); 4]);
+                let words = args.notices.cast::<u32>() + four.mul_wide(4u32);
+                words.store_n_if(four.lt(fours), [UNWRITTEN.into(); 4]);
             },
         )
     }
@@ -193,7 +205,7 @@ impl KernelSpec for Unpublish {
 
 impl SweepKernel {
     fn slot_words(&self) -> u32 {
-        self.streams * TILE_TOKENS * BLOCK_COLUMNS / 2
+        self.streams * TILE_TOKENS * PITCH_WORDS
     }
 
     /// The floats that the summers hand on in a turn: each warp's rows for a tile.
@@ -225,7 +237,14 @@ impl KernelSpec for SweepKernel {
                 tiles: (args.tokens.div_ceil(TILE_TOKENS) - crew).div_ceil(crews),
                 ring: shared.allocate_aligned(self.slots * self.slot_words(), 128),
                 warp_rows: shared.allocate(2 * self.turn_floats()),
+                landed: (target.has(Feature::BulkCopy) && crate::tune("SWEEP_BULK", 1) == 1)
+                    .then(|| shared.allocate_aligned(SLOTS, 8)),
             };
+            if let Some(landed) = block.landed {
+                when(thread_index().lt(SLOTS), || (landed + thread_index()).init(SUMMERS));
+                fence_mbarrier_init();
+                sync_block();
+            }
             begin();
             if_else(
                 warp.lt(SUMMERS),
@@ -247,14 +266,16 @@ struct Block<'a> {
     tiles: Val<u32>,
     ring: Ptr<Shared, u32>,
     warp_rows: Ptr<Shared, f32>,
+    /// For each slot, what its bulk copies signal, on targets that have those.
+    landed: Option<Ptr<Shared, Mbarrier>>,
 }
 
 impl Block<'_> {
-    /// Runs `body` for each turn. All the block's warps meet between turns.
+    /// Runs `body` for each turn. All the block's warps meet before each.
     fn each_turn(&self, body: impl FnOnce(Val<u32>)) {
         for_range_rolled(0u32, self.tiles + self.kernel.lag().max(1), 1u32, |turn| {
-            body(turn);
             sync_block();
+            body(turn);
         });
     }
 
@@ -271,7 +292,7 @@ impl Block<'_> {
         (column.lt(self.args.columns), column)
     }
 
-    /// A vector's place in the ring, for each stream. Neighbouring rows lie in different banks.
+    /// A vector's place in the ring, for each stream.
     fn places(
         &self,
         tile: Val<u32>,
@@ -279,8 +300,8 @@ impl Block<'_> {
         vector: Val<u32>,
     ) -> impl Iterator<Item = Ptr<Shared, u32>> {
         let slot = self.ring + tile % self.kernel.slots * self.kernel.slot_words();
-        let first = slot + (row * (BLOCK_COLUMNS / 2) + (vector ^ (row % 2 * 4)) * 4);
-        (0..self.kernel.streams).map(move |stream| first + stream * TILE_TOKENS * BLOCK_COLUMNS / 2)
+        let first = slot + (row * PITCH_WORDS + vector * 4);
+        (0..self.kernel.streams).map(move |stream| first + stream * TILE_TOKENS * PITCH_WORDS)
     }
 
     fn vectors(&self, tile: Val<u32>, row: Val<u32>, vector: Val<u32>) -> Vec<Vector> {

@@ -3,20 +3,22 @@
 
 use warpweld_ptx::prelude::*;
 
-use super::{Block, FIRST_DOT, GATHERERS, SUMMERS, TILE_TOKENS};
+use super::{Block, GATHER_SPLITS, NOTICE_FLOATS, SUMMERS, TILE_TOKENS, WEIGHERS};
 use crate::ops::mhc::mixing::weigh;
 use crate::ops::view::Format;
-use crate::stage::{Handoff, UNWRITTEN, sum_lanes};
+use crate::stage::{Handoff, UNWRITTEN};
 
-const WARP_TOKENS: u32 = WARP_LANES / GATHERERS;
+const WARP_TOKENS: u32 = TILE_TOKENS / WEIGHERS;
+/// The lanes that read one split's notices: for each token, one for its squares and one for its dots.
+const SPLIT_LANES: u32 = WARP_LANES / GATHER_SPLITS;
 
 pub fn emit(block: &Block, warp: Val<u32>) {
     let weigher = Weigher { block, warp, lane: lane_index() };
     let Some(format) = block.kernel.output else {
         return block.each_turn(|turn| weigher.publish(turn - 1));
     };
-    // A token's first gatherers each keep its pre for one stream.
-    let stream = weigher.lane % GATHERERS;
+    // Of the four lanes that read a token's dots, each keeps its pre for one stream.
+    let stream = weigher.lane / SPLIT_LANES;
     let (bias, pre) =
         (block.args.gates.bias(stream.lt(block.kernel.streams), stream), Var::new(0.0f32));
     block.each_turn(|turn| {
@@ -34,18 +36,16 @@ struct Weigher<'a> {
     lane: Val<u32>,
 }
 
-/// For each split that a thread gathers, the four floats with a token's squares and the four with
-/// its pre's dot products.
+/// Half a notice from each split that a thread gathers.
 struct Gathered {
     places: Vec<(Val<bool>, Ptr<Global, f32>)>,
     fours: Vec<[Val<f32>; 4]>,
 }
 
 impl Weigher<'_> {
-    /// The row that one block of the crew has for a token.
-    fn published(&self, split: Val<u32>, token: Val<u32>) -> Ptr<Global, f32> {
-        let Block { kernel, args, .. } = self.block;
-        args.rows + (split * args.tokens + token).mul_wide(kernel.row_floats)
+    /// The number of the row, and of the notice, that one block of the crew has for a token.
+    fn number(&self, split: Val<u32>, token: Val<u32>) -> Val<u32> {
+        split * self.block.args.tokens + token
     }
 
     /// Adds up the summers' rows, four floats to a thread.
@@ -57,25 +57,27 @@ impl Weigher<'_> {
             let fours =
                 (0..SUMMERS).map(|warp| (block.rows_of(tile, warp.into()) + first).load_n::<4>());
             let sums = fours.reduce(|a, b| std::array::from_fn(|at| a[at] + b[at]));
+            let (sums, number) = (sums.unwrap_or_default(), self.number(block.split, token));
+            (block.args.rows + number.mul_wide(block.kernel.row_floats) + column).store_n(sums);
+            let notice = block.args.notices + number.mul_wide(NOTICE_FLOATS) + column;
             Handoff::Poll.write(
-                true,
-                self.published(block.split, token) + column,
-                sums.unwrap_or_default(),
+                column.lt(NOTICE_FLOATS) & block.kernel.output.is_some(),
+                notice,
+                sums,
             );
         });
     }
 
     /// Asks for this thread's share of the crew's sums of a tile, which have most likely come.
     fn gather(&self, tile: Val<u32>) -> Gathered {
-        let (is_token, token) =
-            self.block.token(tile, self.warp * WARP_TOKENS + self.lane / GATHERERS);
-        let places = (0..self.block.kernel.gathers).flat_map(|gather| {
-            let split = self.lane % GATHERERS + gather * GATHERERS;
-            let (has, row) =
-                (is_token & split.lt(self.block.args.splits), self.published(split, token));
-            [(has, row), (has, row + FIRST_DOT)]
-        });
-        let places: Vec<_> = places.collect();
+        let (block, own) = (self.block, self.lane % SPLIT_LANES);
+        let (is_token, token) = block.token(tile, self.warp * WARP_TOKENS + own / 2);
+        let place = |gather: u32| {
+            let split = self.lane / SPLIT_LANES + gather * GATHER_SPLITS;
+            let notice = block.args.notices + self.number(split, token).mul_wide(NOTICE_FLOATS);
+            (is_token & split.lt(block.args.splits), notice + own % 2 * 4)
+        };
+        let places: Vec<_> = (0..block.kernel.gathers).map(place).collect();
         let peek = |&(has, at): &(Val<bool>, Ptr<Global, f32>)| {
             at.relaxed(Scope::Gpu).load_n_if(has, 0.0f32)
         };
@@ -95,12 +97,14 @@ impl Weigher<'_> {
                 .zip(polled.as_flattened())
                 .for_each(|(sum, &polled)| sum.set(polled));
         });
-        let total = |four: usize, at: u32| {
-            let own = fours[four..].iter().step_by(2).map(|sums| sums[at as usize].get());
-            sum_lanes(own.reduce(|a, b| a + b).unwrap_or_default(), GATHERERS)
+        let total = |at: u32| {
+            let own = fours.iter().map(|sums| sums[at as usize].get()).reduce(|a, b| a + b);
+            let across = |sum: Val<f32>, far: u32| sum + sum.shuffle_xor(far * SPLIT_LANES);
+            [1, 2].into_iter().fold(own.unwrap_or_default(), across)
         };
-        let pick = |dot, other: u32| select(stream.eq(other), total(1, other), dot);
-        [(1..self.block.kernel.streams).fold(total(1, 0), pick), total(0, 0)]
+        let (first, pick) =
+            (total(0), |dot, other: u32| select(stream.eq(other), total(other), dot));
+        [(1..self.block.kernel.streams).fold(first, pick), first.shuffle_xor(1u32)]
     }
 
     /// Weighs the block's columns of this warp's tokens, a vector to a lane.
@@ -110,7 +114,7 @@ impl Weigher<'_> {
             for own in 0..WARP_TOKENS {
                 let row = self.warp * WARP_TOKENS + own;
                 let weights: Vec<_> = (0..block.kernel.streams)
-                    .map(|stream| pre.shuffle(own * GATHERERS + stream))
+                    .map(|stream| pre.shuffle(stream * SPLIT_LANES + own * 2 + 1))
                     .collect();
                 let ((is_token, token), vectors) =
                     (block.token(tile, row), block.vectors(tile, row, self.lane));

@@ -10,6 +10,7 @@ import contextlib
 import json
 import math
 import multiprocessing
+import os
 import statistics
 import subprocess
 import threading
@@ -235,7 +236,8 @@ def main() -> None:
     workers = [context.Process(target=measure, args=arguments) for arguments in work]
     print("| Op and shape | PyTorch | torch.compile | Liger | Warpweld | Over the best | TB/s |")
     print("|---|---|---|---|---|---|---|", flush=True)
-    for worker in workers:
+    for worker, share in zip(workers, shares, strict=True):
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "4" if share in slow else "1"
         worker.start()
     for worker in workers:
         worker.join()

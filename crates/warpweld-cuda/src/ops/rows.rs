@@ -172,7 +172,14 @@ impl RowKernel {
         let whole = if has_means {
             // With several blocks to a multiprocessor, some load while others store.
             let fewest = group(most_vectors).filter(|&threads| threads <= most_threads);
-            let cap = if streams { 2 * BLOCK_THREADS } else { most_threads };
+            // One warp needs no barrier, which is worth twice the usual registers.
+            let fits_warp = items.div_ceil(WARP_LANES as usize) * words(streamed) as usize
+                <= 2 * USUAL_WORDS as usize;
+            let cap = match (streams, fits_warp) {
+                (true, true) => WARP_LANES,
+                (true, false) => 2 * BLOCK_THREADS,
+                (false, _) => most_threads,
+            };
             fewest.map(|fewest| group(usual).unwrap_or(cap).min(cap).max(fewest))
         } else {
             group(usual).filter(|&threads| threads <= BLOCK_THREADS)

@@ -60,6 +60,21 @@ on_targets! {
         assert_eq!(found, (0..128).map(dot).collect::<Vec<i32>>());
     }
 
+    fn mma_multiplies_bf16(rig) {
+        if !rig.target.has(Feature::Bf16Product) {
+            return;
+        }
+        let input = matrix(24 * 16);
+        let stored: Vec<_> = input.iter().map(|value| bf16::from_f32(value.to_f32())).collect();
+        let found = rig.run(32, &stored, 16 * 8, |input, output| {
+            let (input, sums) = (input.cast::<f16>(), Var::array(0.0));
+            let b = [0, 8].map(|half| tile(input + 16 * 16 + half, 16).bitcast());
+            mma_bf16(sums, a_fragment(input, 16).map(Val::bitcast), b);
+            store_sums(output, &sums);
+        });
+        assert_eq!(found, product(&input[..16 * 16], &input[16 * 16..], 16));
+    }
+
     fn tiles_load_and_transpose(rig) {
         let input: Vec<u16> = (0..256).collect();
         let found: Vec<u16> = rig.run(32, &input, 3 * 256, |input, output| {

@@ -97,9 +97,7 @@ impl Sweep {
         let ring_bytes = (device.shared_bytes_per_block as u32)
             .checked_sub(2 * kernel.turn_floats() * 4 + SLOTS * 8)?;
         kernel.slots = (ring_bytes / (kernel.slot_words() * 4)).min(SLOTS);
-        kernel.output = read
-            .filter(|_| kernel.slots == SLOTS && crate::tune("SWEEP_READS", 1) == 1)
-            .map(|view| view.format(WIDTH));
+        kernel.output = read.filter(|_| kernel.slots == SLOTS).map(|view| view.format(WIDTH));
         let args = SweepArgs {
             tensors: [streams, weights, read.unwrap_or(streams)].map(|view| view.strided()),
             gates: Gates::new(op),
@@ -237,8 +235,7 @@ impl KernelSpec for SweepKernel {
                 tiles: (args.tokens.div_ceil(TILE_TOKENS) - crew).div_ceil(crews),
                 ring: shared.allocate_aligned(self.slots * self.slot_words(), 128),
                 warp_rows: shared.allocate(2 * self.turn_floats()),
-                landed: (target.has(Feature::BulkCopy) && crate::tune("SWEEP_BULK", 1) == 1)
-                    .then(|| shared.allocate_aligned(SLOTS, 8)),
+                landed: target.has(Feature::BulkCopy).then(|| shared.allocate_aligned(SLOTS, 8)),
             };
             if let Some(landed) = block.landed {
                 when(thread_index().lt(SLOTS), || (landed + thread_index()).init(SUMMERS));

@@ -78,7 +78,7 @@ impl Entry {
         ensure!(self.dtypes.contains(&case.dtype), name, "it is not tried in {}", case.dtype);
         let fits = case.sizes.len() == axes.len()
             && case.sizes.iter().all(|size| (1..1 << 31).contains(size));
-        ensure!(fits, name, "its shape is {}, each from 1 to 2³¹", axes.join("x"));
+        ensure!(fits, name, "its shape is {}, each from 1 to 2³¹", axes.join(" x "));
         let (inputs, weights, options, allocations, positions, in_place, bound, bytes, calls) =
             Default::default();
         let random = Random::new(case.variant as u64);

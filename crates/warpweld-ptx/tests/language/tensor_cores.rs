@@ -60,10 +60,7 @@ on_targets! {
         assert_eq!(found, (0..128).map(dot).collect::<Vec<i32>>());
     }
 
-    fn mma_multiplies_bf16(rig) {
-        if !rig.target.has(Feature::Bf16Product) {
-            return;
-        }
+    fn mma_multiplies_bf16(rig: Bf16Product) {
         let input = matrix(24 * 16);
         let stored: Vec<_> = input.iter().map(|value| bf16::from_f32(value.to_f32())).collect();
         let found = rig.run(32, &stored, 16 * 8, |input, output| {

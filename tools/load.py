@@ -26,7 +26,7 @@ class Answer:
 
 
 def prompt(tokens: int) -> list[int]:
-    return random.choices(range(32, 256), k=tokens)
+    return random.choices(range(48, 90), k=tokens)
 
 
 async def complete(url: str, tokens: list[int], answer_tokens: int) -> Answer:
@@ -49,7 +49,7 @@ async def complete(url: str, tokens: list[int], answer_tokens: int) -> Answer:
     writer.close()
     counts = dict(re.findall(rb'"(completion|cached)_tokens": ?(\d+)', response[-2000:]))
     if int(counts.get(b"completion", 0)) != answer_tokens:
-        raise SystemExit(f"expected {answer_tokens} tokens, and got: {response[-500:]!r}")
+        raise ValueError(f"expected {answer_tokens} tokens, and got: {response[-500:]!r}")
     return Answer(first_token_at, int(counts.get(b"cached", 0)))
 
 
@@ -102,5 +102,5 @@ async def main() -> None:
 if __name__ == "__main__":
     try:
         asyncio.run(main())
-    except OSError as error:
-        raise SystemExit(f"the server cannot be reached: {error}") from None
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"error: {error}") from None

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use crate::error::{ApiError, Result};
 
 /// Room for a million tokens of ordinary text.
-const MOST_BYTES: usize = 8 << 20;
+pub const MOST_BYTES: usize = 8 << 20;
 
 /// How long a body may take to arrive.
 const PATIENCE: Duration = Duration::from_secs(60);

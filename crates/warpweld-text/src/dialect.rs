@@ -45,12 +45,15 @@ impl Dialect {
             (CallForm::Json, format!("{OPEN_CALL}\n{{\"name\": \"{PROBE}\"")),
             (CallForm::Llama, format!("{{\"name\": \"{PROBE}\", \"parameters\": {{}}")),
         ];
+        let keeps_first_system = shown(&[&system, &user], vec![]).contains(PROBE);
+        // A later system message must not take the place of the first, either.
+        let both = shown(&[&system, &user, &assistant, &system, &user], vec![]);
         Self {
             thinks: template.source().contains(CLOSE_THOUGHT)
                 || tokenizer.encode_text(CLOSE_THOUGHT).is_ok_and(|ids| ids.len() == 1),
             calls: forms.into_iter().find(|(_, sign)| call.contains(sign)).map(|(form, _)| form),
-            keeps_first_system: shown(&[&system, &user], vec![]).contains(PROBE),
-            keeps_later_system: shown(&[&user, &assistant, &system, &user], vec![]).contains(PROBE),
+            keeps_first_system,
+            keeps_later_system: both.matches(PROBE).count() == 2,
         }
     }
 

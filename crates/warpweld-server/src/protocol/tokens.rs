@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::chat::ChatRequest;
-use crate::body::fields;
+use crate::body::{MOST_BYTES, fields};
 use crate::error::{Result, require};
 use crate::model::Model;
 
@@ -41,7 +41,9 @@ pub fn detokenize(model: &Model, body: &Value) -> Result<Value> {
     let (Tokens { tokens }, count) = (fields(body)?, model.vocabulary);
     let top = tokens.iter().copied().max().unwrap_or(0);
     require!((top as usize) < count, "tokens", "there is no token {top} of {count}");
-    let bytes: Vec<_> = tokens.iter().flat_map(|&id| model.tokenizer.token_spelling(id)).collect();
+    let bytes = tokens.iter().flat_map(|&id| model.tokenizer.token_spelling(id));
+    let bytes: Vec<_> = bytes.take(MOST_BYTES + 1).collect();
+    require!(bytes.len() <= MOST_BYTES, "tokens", "their text is over {MOST_BYTES} bytes long");
     let text = String::from_utf8_lossy(&bytes);
     Ok(json!({"prompt": text, "content": text}))
 }

@@ -1,4 +1,4 @@
-"""Thousands of mixed requests from many clients, in a cache so small that they push each other out.
+"""Thousands of mixed requests from many clients, in a cache too small for them all.
 
 It runs the scripted model, whose answers can be checked, or the real one if WARPWELD_MODEL is set.
 """

@@ -15,6 +15,7 @@ import aiohttp
 from servers import CHAT, TEXT, Server, script, user
 
 REQUESTS, CLIENTS, ROUNDS = 2000, 200, 5
+LONG_TOKENS = 400
 IS_REAL = "WARPWELD_MODEL" in os.environ
 MALFORMED = ["{", "[" * 999, '{"messages": 1}', json.dumps({"messages": user("a " * 2000)})]
 
@@ -28,13 +29,19 @@ async def ask(session, seed):
         return "malformed"
     text = json.dumps({"n": str(seed) * dice.randint(1, 20)})
     question = f"Topic {dice.randrange(5)}. " * dice.randint(0, 20)
-    question += "" if IS_REAL else script(text)
+    # Long answers come in bursts, and outgrow the cache together.
+    is_long = seed % 200 < 20
+    question += "" if IS_REAL else script(text, "loop" if is_long else "")
+    text = (text * LONG_TOKENS)[:LONG_TOKENS] if is_long else text
     path, fields = dice.choice(
         [(CHAT, {"messages": user(question)}), (TEXT, {"prompt": f"{question}<|go|>"})]
     )
     extra = [{}, {"n": 2}, {"stop": "zzz"}, {"response_format": {"type": "json_object"}}]
-    fields |= dice.choice(extra) | {"stream": dice.random() < 0.5, "seed": seed}
-    fields["max_tokens"] = dice.randint(1, 8) if IS_REAL else 200
+    fields |= dice.choice(extra[:3] if is_long else extra) | {
+        "stream": dice.random() < 0.5,
+        "seed": seed,
+    }
+    fields["max_tokens"] = dice.randint(1, 8) if IS_REAL else LONG_TOKENS
     if seed % 10 == 5:
         request = asyncio.create_task(answer(session, path, fields))
         await asyncio.sleep(dice.random() * 0.5)
@@ -86,5 +93,6 @@ def test_a_crowd_leaves_nothing_behind():
         preemptions = server.metric("vllm:num_preemptions_total")
         print(f"{kinds}; {preemptions:.0f} pre-emptions; MiB after each round: {memory}")
         assert kinds == {"answered": 1600, "abandoned": 200, "malformed": 200}
+        assert IS_REAL or preemptions > 0
         assert server.send("/health").status == 200
         assert memory[-1] < 1.1 * memory[1] + 4

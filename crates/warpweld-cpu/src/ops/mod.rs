@@ -77,7 +77,7 @@ impl<S: Simd> Executor for CpuExecutor<S> {
 
     unsafe fn write(&self, address: u64, source: &[u8]) -> Result<()> {
         let (_idle, to) = (self.lock(), ptr::with_exposed_provenance_mut(address as usize));
-        // SAFETY: the bytes lie in a block, which no slice ever borrows, and no call is running.
+        // SAFETY: the bytes lie in a block, and no call is running that could borrow them.
         unsafe { ptr::copy_nonoverlapping(source.as_ptr(), to, source.len()) };
         Ok(())
     }

@@ -1,16 +1,16 @@
-//! Reading and writing tensors, which may share their memory, without ever borrowing it.
+//! Reading and writing tensors, which may share their memory. Only a single conversion borrows it.
 
 use std::marker::PhantomData;
-use std::ptr;
+use std::{ptr, slice};
 
+use half::f16;
 use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 use warpweld_core::op::{DType, Layout, Tensor};
 
 use super::real::Real;
 
 /// The halves that are converted at once.
-const BATCH: usize = 64;
+const BATCH: usize = 128;
 
 /// A tensor of the running call.
 #[derive(Clone, Copy)]
@@ -118,7 +118,7 @@ impl Line<'_> {
             match self.dtype {
                 DType::F32 | DType::U32 => self.scatter(values, single),
                 DType::F64 => self.scatter(values, |x| -> f64 { x.into() }),
-                DType::BF16 => self.scatter(values, |x| bf16::from_f32(single(x))),
+                DType::BF16 => self.scatter(values, |x| round_to_bf16(single(x))),
                 DType::F16 => {
                     let (mut halves, mut floats) = ([f16::ZERO; BATCH], [0.0; BATCH]);
                     for (batch, values) in values.chunks(BATCH).enumerate() {
@@ -150,24 +150,34 @@ impl Line<'_> {
     #[inline(always)]
     fn gather<T: Copy, F>(self, values: &mut [F], convert: impl Fn(T) -> F) {
         let start = self.start::<T>(values.len());
-        // SAFETY: the element lies in the line, and tasks that store promise to have theirs alone.
-        let read = |offset: usize| convert(unsafe { start.add(offset).read() });
-        match self.stride {
-            1 => values.iter_mut().enumerate().for_each(|(at, value)| *value = read(at)),
-            stride => {
-                values.iter_mut().enumerate().for_each(|(at, value)| *value = read(at * stride))
+        if self.stride == 1 {
+            // SAFETY: the elements lie in the line, and tasks that store promise to have theirs alone.
+            let stored = unsafe { slice::from_raw_parts(start, values.len()) };
+            for (value, &stored) in values.iter_mut().zip(stored) {
+                *value = convert(stored);
             }
+            return;
+        }
+        for (at, value) in values.iter_mut().enumerate() {
+            // SAFETY: as above.
+            *value = convert(unsafe { start.add(at * self.stride).read() });
         }
     }
 
     #[inline(always)]
     unsafe fn scatter<T, F: Copy>(self, values: &[F], convert: impl Fn(F) -> T) {
         let start = self.start::<T>(values.len());
-        // SAFETY: the element lies in the line, and the caller keeps other tasks away from it.
-        let write = |offset: usize, value: F| unsafe { start.add(offset).write(convert(value)) };
-        match self.stride {
-            1 => values.iter().enumerate().for_each(|(at, &value)| write(at, value)),
-            stride => values.iter().enumerate().for_each(|(at, &value)| write(at * stride, value)),
+        if self.stride == 1 {
+            // SAFETY: the elements lie in the line, and the caller keeps other tasks away from them.
+            let stored = unsafe { slice::from_raw_parts_mut(start, values.len()) };
+            for (stored, &value) in stored.iter_mut().zip(values) {
+                *stored = convert(value);
+            }
+            return;
+        }
+        for (at, &value) in values.iter().enumerate() {
+            // SAFETY: as above.
+            unsafe { start.add(at * self.stride).write(convert(value)) };
         }
     }
 
@@ -176,4 +186,12 @@ impl Line<'_> {
         assert!(count <= self.len && size_of::<T>() == self.dtype.bytes());
         ptr::with_exposed_provenance_mut(self.address)
     }
+}
+
+/// The bits of the nearest `bf16`, with no branch, so that loops of it are vectorised.
+#[inline(always)]
+fn round_to_bf16(value: f32) -> u16 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7FFF).wrapping_add(bits >> 16 & 1);
+    (if value.is_nan() { bits | 1 << 22 } else { rounded } >> 16) as u16
 }

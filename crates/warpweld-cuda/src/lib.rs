@@ -28,8 +28,3 @@ pub mod weights;
 pub mod weld;
 
 pub use program::Cuda;
-
-#[doc(hidden)]
-pub fn tune(name: &str, default: u32) -> u32 {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
-}

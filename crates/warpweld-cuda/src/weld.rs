@@ -1,4 +1,4 @@
-//! All the steps of one token in one persistent kernel.
+//! All the steps of decoding, for up to eight streams, in one persistent kernel.
 //!
 //! Between kernels the memory idles, and at a few microseconds a step that is a third of a token. Here
 //! one block stays on each multiprocessor. Its filling warp streams the block's share of every matrix
@@ -20,9 +20,8 @@ use crate::stage::{Drainer, Handoff, Operand, OperandLayout, Ring, Team, UNWRITT
 /// The fewest parcels that the ring must hold for the kernel to be worth having.
 const FEWEST_PARCELS: u32 = 2;
 
-fn warps() -> u32 {
-    crate::tune("W_WARPS", 8)
-}
+/// The warps in the team. Twelve are no faster, and leave attention too few registers.
+const WARPS: u32 = 8;
 
 /// The code of a step.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +34,8 @@ pub enum Body {
     Product(GemvStage),
     /// Attention.
     Attention(Decode),
+    /// A prefetch of what that attention will read, some steps before it.
+    Prefetch(Decode),
 }
 
 record! {
@@ -94,14 +95,13 @@ impl Weld {
             return None;
         }
         let needs = bodies.iter().map(|body| match body {
-            Body::Embed(_) | Body::Norm(_) => (4 * warps(), 0),
+            Body::Embed(_) | Body::Norm(_) | Body::Prefetch(_) => (4 * WARPS, 0),
             Body::Product(stage) => (stage.scratch_bytes(), stage.parcel_bytes()),
             Body::Attention(stage) => (stage.scratch_bytes(), 0),
         });
         let (scratch, parcel) = needs.fold((0, 0), |a, b| (b.0.max(a.0), b.1.max(a.1)));
         let shared_bytes = device.shared_bytes_per_block as u32;
         let ring_bytes = shared_bytes.checked_sub(scratch + Ring::SIGNAL_BYTES + 128)? / 128 * 128;
-        let ring_bytes = ring_bytes.min(crate::tune("W_RING", 999) * 1024);
         (ring_bytes >= FEWEST_PARCELS * parcel).then_some(Self {
             bodies,
             rows,
@@ -142,15 +142,17 @@ impl Body {
             }
             _ => Input::Direct,
         };
-        Self::Product(GemvStage::new(product, rows, input, warps(), device))
+        Self::Product(GemvStage::new(product, rows, input, WARPS, device))
     }
 
-    /// Attention for `rows` tokens. What it takes of shared memory, the ring lacks; but the operands of
-    /// several tokens take more in any case.
-    pub fn attention(shape: Shape, rows: u32, device: &Properties) -> Self {
-        let scratch_bytes = device.shared_bytes_per_block as u32
-            / if rows > 2 { 3 } else { crate::tune("W_ATT", 5) };
-        Self::Attention(Decode::new(shape, warps(), scratch_bytes))
+    /// Attention's stage for `rows` tokens. What it takes of shared memory, the ring lacks; but the
+    /// operands of several tokens take more in any case.
+    pub fn decode(shape: Shape, rows: u32, device: &Properties) -> Decode {
+        Decode::new(
+            shape,
+            WARPS,
+            device.shared_bytes_per_block as u32 / if rows > 2 { 3 } else { 5 },
+        )
     }
 
     fn run(
@@ -166,6 +168,11 @@ impl Body {
         let spare = grid_blocks(Axis::X) - 1 - block;
         let output =
             Operand { layout: OperandLayout::Fragments { rows }, start: args.output.cast() };
+        let with_share = |stage: &Decode, body: &dyn Fn(Share)| {
+            let (head_set, context) = (spare % stage.head_sets(), spare / stage.head_sets());
+            let share = Share { head_set, sequence: context % rows, split: context / rows };
+            when(share.sequence.lt(args.tokens), || body(share));
+        };
         match self {
             Self::Embed(stage) => {
                 when(spare.lt(args.tokens), || stage.run(team, handoff, step.embed, spare))
@@ -182,12 +189,11 @@ impl Body {
             Self::Product(stage) => when(block.lt(stage.blocks()), || {
                 stage.run((team, scratch, handoff), ring, args, block);
             }),
-            Self::Attention(stage) => {
-                let (head_set, context) = (spare % stage.head_sets(), spare / stage.head_sets());
-                let share = Share { head_set, sequence: context % rows, split: context / rows };
-                when(share.sequence.lt(args.tokens), || {
-                    stage.emit(team, scratch, handoff, (&step.layer, step.splits), share, output);
-                });
+            Self::Attention(stage) => with_share(stage, &|share| {
+                stage.emit(team, scratch, handoff, (&step.layer, step.splits), share, output);
+            }),
+            Self::Prefetch(stage) => {
+                with_share(stage, &|share| stage.prefetch(team, &step.layer, share))
             }
         }
     }
@@ -197,15 +203,15 @@ impl KernelSpec for Weld {
     type Args = WeldArgs;
 
     fn build(&self, target: Target) -> Kernel {
-        let entry = Entry::new("weld", target, (warps() + 1) * WARP_LANES);
+        let entry = Entry::new("weld", target, (WARPS + 1) * WARP_LANES);
         Kernel::build(entry, |args: WeldArgs<Traced>| {
             let mut shared = SharedMemory::new();
             let start = shared.allocate_aligned(self.ring_bytes, 128);
-            let ring = Ring::new(&mut shared, start, self.ring_bytes, warps());
+            let ring = Ring::new(&mut shared, start, self.ring_bytes, WARPS);
             sync_block();
-            let (team, block) = (Team::first(warps()), block_index(Axis::X));
+            let (team, block) = (Team::first(WARPS), block_index(Axis::X));
             let fill = || {
-                let filler = ring.filler(Some(crate::tune("W_FLIGHT", 2)), Eviction::First);
+                let filler = GemvStage::filler(ring);
                 self.each_step(&args, |_, body, step| {
                     if let Body::Product(stage) = body {
                         when(block.lt(stage.blocks()), || stage.fill(filler, &step.product, block));
@@ -216,15 +222,19 @@ impl KernelSpec for Weld {
             let compute = || {
                 let drainer = ring.drainer();
                 self.each_step(&args, |index, body, step| {
-                    MARK.set(self.timed.then(|| args.clocks + (block * args.count + index) * 4));
-                    mark(0);
+                    let clocks = args.clocks + (block * args.count + index) * 2;
+                    let stamp = |end: u32| {
+                        when(team.thread.eq(0) & self.timed, || {
+                            (clocks + end).store(global_timer_ns())
+                        })
+                    };
+                    stamp(0);
                     body.run(team, shared, drainer, step, self.rows);
                     team.sync();
-                    mark(3);
-                    MARK.set(None);
+                    stamp(1);
                 });
             };
-            if_else(team.warp.eq(warps()), fill, compute);
+            if_else(team.warp.eq(WARPS), fill, compute);
         })
     }
 }
@@ -250,13 +260,5 @@ impl UnwriteArgs<Traced> {
         for_range(first * 4, self.count, blocks * (block_threads() * 4), |word| {
             (self.words + word).store_n([Val::from(UNWRITTEN); 4]);
         });
-    }
-}
-
-thread_local!(static MARK: std::cell::Cell<Option<Ptr<Global, u64>>> = const { std::cell::Cell::new(None) });
-#[doc(hidden)]
-pub fn mark(i: u32) {
-    if let Some(at) = MARK.get() {
-        when(thread_index().eq(0), || (at + i).store(global_timer_ns()));
     }
 }

@@ -27,11 +27,6 @@ fn assemble(spec: &impl KernelSpec, device: &Properties) {
     let kernel = spec.build(device.target);
     let name = format!("{} for {}", kernel.entry().name, device.target);
     let assembly = ptxas::assemble(&kernel).unwrap_or_else(|error| panic!("{name}: {error}"));
-    std::fs::write(
-        format!("/tmp/{}.{}.cubin", kernel.entry().name, device.target),
-        &assembly.cubin,
-    )
-    .unwrap(); // DUMP
     assert_eq!((assembly.spill_bytes, assembly.warnings), (0, Vec::new()), "{name}");
     assert!(kernel.shared_bytes() as usize <= device.shared_bytes_per_block, "{name}");
 }
@@ -88,7 +83,8 @@ fn ptxas_takes_the_welded_kernel() {
         let device = device(target);
         let mut bodies = vec![Body::Embed(Embed { ty: Q4_K, columns: 4096 })];
         bodies.extend(products().map(|product| Body::product(product, rows, &device)));
-        bodies.extend([Body::Norm(4096), Body::attention(shape, rows, &device)]);
+        let decode = Body::decode(shape, rows, &device);
+        bodies.extend([Body::Norm(4096), Body::Prefetch(decode), Body::Attention(decode)]);
         assemble(&Weld::new(bodies, rows, &device).unwrap(), &device);
         assemble(&Unwrite, &device);
     }

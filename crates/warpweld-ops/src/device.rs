@@ -53,6 +53,8 @@ pub struct DeviceOptions {
     pub precise: bool,
     /// The GPU generation to write kernels for. Without it, the best that the GPU runs.
     pub gpu_target: Option<Target>,
+    /// Has a GPU decode with one kernel a step, even where the welded kernel could run.
+    pub stepped: bool,
 }
 
 /// An open device. Clones share it.
@@ -73,7 +75,7 @@ impl Device {
 
     /// Opens a device. Only [`DeviceKind::Auto`] ever settles for another than the one named.
     pub fn open(kind: DeviceKind, options: DeviceOptions) -> Result<Self> {
-        let DeviceOptions { threads, precise, gpu_target } = options;
+        let DeviceOptions { threads, precise, gpu_target, stepped } = options;
         let cuda = match kind {
             DeviceKind::Auto => {
                 let gpu = match precise {
@@ -97,7 +99,7 @@ impl Device {
             DeviceKind::Cuda(ordinal) => Cuda::open(ordinal, gpu_target)?,
             DeviceKind::Sim => Cuda::simulated(gpu_target),
         };
-        Ok(Self::on_gpu(kind, precise, cuda))
+        Ok(Self::on_gpu(kind, precise, if stepped { cuda.stepped() } else { cuda }))
     }
 
     pub(crate) fn on_gpu(kind: DeviceKind, precise: bool, cuda: Cuda) -> Self {

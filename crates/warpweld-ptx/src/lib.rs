@@ -68,8 +68,8 @@ pub mod prelude {
         do_while, for_range, for_range_rolled, if_else, repeat_while, trap, when,
     };
     pub use crate::isa::copy::{
-        Eviction, bulk_copy, commit_copies, copy_async, copy_async_evicting, copy_async_or_zero,
-        fence_proxy_async, wait_copies,
+        Eviction, bulk_copy, bulk_prefetch, commit_copies, copy_async, copy_async_evicting,
+        copy_async_or_zero, fence_proxy_async, wait_copies,
     };
     pub use crate::isa::launch::{launch_dependents, wait_for_previous_launch};
     pub use crate::isa::matrix::{

@@ -83,6 +83,25 @@ impl Decode {
         self.shape.kv_heads * self.shape.group.div_ceil(MMA_SIDE)
     }
 
+    /// Starts to bring a short context into L2, where the target can, for [`emit`](Self::emit) to find
+    /// there. That is for a kernel whose teams have no room for it until the step comes.
+    pub fn prefetch(self, team: Team, layer: &Layer<Traced>, share: Share) {
+        let position = (layer.table.positions + share.sequence).load();
+        let (first, is_short) =
+            (team.warp * PAGE_TOKENS, position.lt(LONG_TOKENS) & share.split.eq(0));
+        when(is_short & first.lt(position) & target().has(Feature::BulkCopy), || {
+            let page = (layer.table.pages_of(share.sequence) + team.warp).load();
+            let rows = (position - first).div_ceil(8u32).min(PAGE_TOKENS / 8) * 8;
+            let tiles =
+                Cache::new(self.shape, layer, share.head_set % self.shape.kv_heads).page(page);
+            when(elect_lane(), || {
+                tiles
+                    .iter()
+                    .for_each(|tile| bulk_prefetch(tile.start, rows * (self.shape.dim * 2)));
+            });
+        });
+    }
+
     /// Emits the stage. A team with an empty share does nothing, not even wait. The team must
     /// synchronise before it uses the scratch for anything else.
     pub fn emit(
@@ -150,11 +169,9 @@ impl Work<'_> {
 
         self.fill_ring(rings);
         self.take_token(queries, rings.slot(0.into())[0]);
-        crate::weld::mark(1);
         let softmax = Softmax::new(team.lane, queries, rows.div_ceil(BAND_ROWS));
         self.stream(&softmax, rings);
 
-        crate::weld::mark(2);
         let merge = Merge { team, rows, chunks: shape.chunks() };
         let write = |item: Val<u32>, part: Part| {
             let (row, chunk) = (item % rows, item / rows);
@@ -262,7 +279,7 @@ impl Work<'_> {
             );
         };
         when(age.lt(self.ages[1]), || {
-            let is_long = self.position.ge(crate::tune("A_LONG", LONG_TOKENS));
+            let is_long = self.position.ge(LONG_TOKENS);
             if_else(is_long, || copy(Eviction::First), || copy(Eviction::Normal));
         });
         self.copier().commit();

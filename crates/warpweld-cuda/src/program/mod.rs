@@ -50,7 +50,7 @@ impl Cuda {
 
     /// The back end on an open device.
     pub fn on(gpu: Gpu) -> Self {
-        Self { gpu, welds: crate::tune("WELD", 1) == 1 }
+        Self { gpu, welds: true }
     }
 
     /// Decodes with one kernel a step, even where the welded kernel could run.
@@ -93,8 +93,7 @@ impl Backend for Cuda {
         let (logits, host_logits) = (gpu.allocate(logits)?, gpu.pinned(logits)?);
         let sampler = Sampler::new(gpu, capacity.logit_rows, plan.vocabulary)?;
         let model = placement.load(gpu, capacity, progress)?;
-        let most_streams =
-            if self.welds { capacity.sequences.min(crate::tune("W_MOST", 8) as usize) } else { 0 };
+        let most_streams = if self.welds { capacity.sequences } else { 0 };
         let welded = Welded::all(gpu, &model, (&table, most_streams), logits.address())?;
         let (gpu, vocabulary, passes) = (gpu.clone(), plan.vocabulary, HashMap::new());
         Ok(Box::new(Lowered {

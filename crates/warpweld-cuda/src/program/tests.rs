@@ -135,6 +135,16 @@ fn welded_feed_forward_steps_give_the_stepped_bits() {
 }
 
 #[test]
+fn the_stepped_path_takes_over_where_the_welded_kernel_cannot_run() {
+    // The welded kernel needs a multiprocessor for each of the two key heads.
+    let backend = Cuda::on(Gpu::simulated(Settings { multiprocessors: 1, ..Settings::default() }));
+    let (model, batches) = (Shape::default().model(8), [&[(1, 1)][..]; 2]);
+    let error =
+        worst_error(&run(&backend, &model, &batches), &run(&Reference, &model, &batches), 300);
+    assert!(error <= BOUND, "{error}");
+}
+
+#[test]
 fn a_nan_in_the_weights_reaches_the_logits_and_hangs_nothing() {
     let (plan, mut weights) = Shape { layers: 1, ..Shape::default() }.model(5);
     let Step::Qkv { norm, .. } = &plan.steps[1] else { panic!("step 1 is not qkv") };

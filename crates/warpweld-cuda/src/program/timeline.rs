@@ -41,17 +41,14 @@ pub fn stepped(
 
 /// Runs the welded kernel. Each block is a track.
 pub fn welded(gpu: &Gpu, upload: Command, welded: &Welded) -> Result<Vec<Span>> {
-    let block_clocks = 4 * welded.names.len();
-    let clocks = gpu.zeros::<u64>(gpu.properties().multiprocessors * block_clocks)?;
+    let block_clocks = 2 * welded.names.len();
+    let clocks = gpu.allocate::<u64>(gpu.properties().multiprocessors * block_clocks)?;
     let launches = welded.launches(Some(clocks.address()))?.map(Command::from);
     gpu.run([upload].into_iter().chain(launches))?;
     let clocks = clocks.download()?;
-    if let Ok(path) = std::env::var("MARKS") {
-        std::fs::write(path, bytemuck::cast_slice(&clocks)).unwrap();
-    }
     let blocks = clocks.chunks(block_clocks).enumerate();
     Ok(blocks
-        .flat_map(|(block, clocks)| spans(welded.names.iter().copied(), block, clocks.chunks(4)))
+        .flat_map(|(block, clocks)| spans(welded.names.iter().copied(), block, clocks.chunks(2)))
         .collect())
 }
 
@@ -60,10 +57,5 @@ fn spans<'a>(
     track: usize,
     clocks: impl Iterator<Item = &'a [u64]>,
 ) -> impl Iterator<Item = Span> {
-    names.zip(clocks).map(move |(name, ns)| Span {
-        name,
-        track,
-        start_ns: ns[0],
-        end_ns: ns[ns.len() - 1],
-    })
+    names.zip(clocks).map(move |(name, ns)| Span { name, track, start_ns: ns[0], end_ns: ns[1] })
 }

@@ -5,7 +5,7 @@ use warpweld_ptx::prelude::*;
 
 use super::model::{Model, Role, Step};
 use super::stepped::FEW_TOKENS;
-use crate::attention::{BatchShape, BatchTable};
+use crate::attention::{AttentionStep, BatchShape, BatchTable};
 use crate::embed::EmbedArgs;
 use crate::product::ProductArgs;
 use crate::runtime::{Buffer, Gpu, Launch, Properties};
@@ -35,19 +35,34 @@ struct Row<'a> {
     words: usize,
 }
 
+impl Row<'_> {
+    fn name(&self) -> &'static str {
+        match self.body {
+            Body::Norm(_) => "rms_norm",
+            Body::Prefetch(_) => "prefetch",
+            _ => self.step.name(),
+        }
+    }
+}
+
 /// The rows that decode `tokens` streams, a power of two.
 fn rows<'a>(model: &'a Model, tokens: u32, device: &Properties) -> Vec<Row<'a>> {
     let mut rows = Vec::new();
-    for step in &model.steps {
+    let decode = |step: &AttentionStep| Body::decode(step.shape(), tokens, device);
+    for (index, step) in model.steps.iter().enumerate() {
+        // For one stream, attention mostly falls to blocks that are idle long before it.
+        if let Some(next @ Step::Attention(attention)) = model.steps.get(index + 1)
+            && tokens > 1
+        {
+            rows.push(Row { step: next, body: Body::Prefetch(decode(attention)), words: 0 });
+        }
         let mut push = |body, token_words: u32| {
             let words = ((tokens * token_words) as usize).next_multiple_of(LINE_WORDS);
             rows.push(Row { step, body, words });
         };
         match step {
             Step::Embed(embed, _) => push(Body::Embed(embed.clone()), embed.columns),
-            Step::Attention(step) => {
-                push(Body::attention(step.shape(), tokens, device), step.outputs() / 2)
-            }
+            Step::Attention(step) => push(Body::Attention(decode(step)), step.outputs() / 2),
             Step::Product(role, product, _) => {
                 if tokens > 1 && *role != Role::AddProjection {
                     push(Body::Norm(product.columns), product.columns / 2);
@@ -95,10 +110,7 @@ impl Welded {
             };
             let table =
                 gpu.upload(&table(&rows, &weld, (batch, shape), outputs.address().cast(), logits))?;
-            let name = |row: &Row| {
-                if matches!(row.body, Body::Norm(_)) { "rms_norm" } else { row.step.name() }
-            };
-            let names = rows.iter().map(name).collect();
+            let names = rows.iter().map(Row::name).collect();
             all.push(Self {
                 batch: shape,
                 names,
@@ -109,7 +121,23 @@ impl Welded {
                 output_words,
             });
         }
+        if let Some(narrowest) = all.last()
+            && !narrowest.is_accepted()?
+        {
+            all.clear();
+        }
         Ok(all)
+    }
+
+    /// Whether the device grants a launch with no steps. It may lend a process only some of its
+    /// multiprocessors, and then refuses to run a block on each.
+    fn is_accepted(&self) -> Result<bool> {
+        let launch = self.gpu.compile(&self.weld)?.launch(self.grid(), &WeldArgs::default());
+        Ok(self.gpu.run([launch.cooperative()]).is_ok())
+    }
+
+    fn grid(&self) -> [u32; 3] {
+        [self.gpu.properties().multiprocessors as u32, 1, 1]
     }
 
     /// What must be unwritten before each token.
@@ -119,8 +147,7 @@ impl Welded {
 
     /// The launches of one token. Given `clocks`, each block notes when it starts and ends each step.
     pub fn launches(&self, clocks: Option<Address<u64>>) -> Result<[Launch; 2]> {
-        let grid = [self.gpu.properties().multiprocessors as u32, 1, 1];
-        let mut weld = self.weld.clone();
+        let (grid, mut weld) = (self.grid(), self.weld.clone());
         weld.timed = clocks.is_some();
         let (steps, clocks) = (self.table.address().cast(), clocks.unwrap_or_default());
         Ok([

@@ -65,6 +65,12 @@ pub fn copy_async_evicting<T>(
     eviction: Eviction,
 ) {
     require(Feature::AsyncCopy, "cp.async");
+    // Given a hint, ptxas 13.0 makes an illegal instruction of an address with a part that is the same
+    // in all lanes. This changes no address, and hides its parts.
+    let destination = match eviction {
+        Eviction::Normal => destination,
+        Eviction::First => Ptr::from_address(destination.address().min(u32::MAX - 1)),
+    };
     let read_bytes = select::<u32>(present, CHUNK_BYTES as u32, 0).operand();
     let (destination, source) = (destination.place(), source.place());
     let mut arguments = arguments![destination, source, symbol(CHUNK_BYTES)];
@@ -216,6 +222,21 @@ pub fn bulk_copy<T>(
             });
         }
         Ok(())
+    });
+}
+
+/// Each thread starts to bring `bytes` into the L2 cache. The size and the address are multiples of 16.
+#[track_caller]
+pub fn bulk_prefetch<T>(source: Ptr<Global, T>, bytes: impl Into<Val<u32>>) {
+    require(Feature::BulkCopy, "cp.async.bulk.prefetch");
+    let (source, bytes) = (source.place(), bytes.into().operand());
+    emit("cp.async.bulk.prefetch.L2.global", arguments![source, bytes], move |warp| {
+        let (addresses, sizes) = (warp.addresses(source), warp.read::<u32>(bytes));
+        lanes_of(warp.state.active).try_for_each(|lane| {
+            let (address, bytes) = (addresses[lane], sizes[lane] as usize);
+            let span = Span { memory: Memory::Global, address, bytes, align_bytes: CHUNK_BYTES };
+            warp.bytes(lane, span).map(drop)
+        })
     });
 }
 

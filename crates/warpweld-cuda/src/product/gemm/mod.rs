@@ -66,9 +66,6 @@ impl Gemm {
             .filter(|gemm| splits == 1 || gemm.can_split(tokens, device))?
             .with_rings(device)
         });
-        let fitted = fitted.filter(|gemm| {
-            gemm.product.terms() == 2 || crate::tune("G_SHEETS", gemm.sheets) == gemm.sheets
-        });
         fitted.min_by_key(|gemm| gemm.cycles(tokens, device)).ok_or_else(|| {
             Error::Unsupported(format!(
                 "{} does not fit this GPU's shared memory",

@@ -43,12 +43,7 @@ impl Patch<'_> {
     /// of one. A stride has two groups at least, so that one's registers rest while the other runs.
     fn group_steps(&self) -> usize {
         let most = self.stride_chunks() as usize * CHUNK_STEPS / 2;
-        let steps = if self.gemm.thread_sums() > 64 {
-            crate::tune("G_BIG", 1)
-        } else {
-            crate::tune("G_SMALL", 4)
-        };
-        (steps as usize).min(most)
+        most.min(if self.gemm.thread_sums() > 64 { 2 } else { CHUNK_STEPS })
     }
 
     fn panel_bytes(&self) -> u32 {

@@ -8,7 +8,7 @@
 
 use warpweld_ptx::prelude::*;
 
-use super::stage::Item;
+use super::stage::{Item, Piece};
 use super::work::Multiplier;
 use crate::stage::Team;
 use crate::weights::layout::{CHUNK_COLUMNS, Layout};
@@ -54,7 +54,7 @@ impl Digits {
     }
 
     /// Converts pieces of an f16 operand. Neighbouring lanes have neighbouring items.
-    pub fn put(&self, items: &[Item], pieces: &[[Val<F16x2>; 4]]) {
+    pub fn put(&self, items: &[Item], pieces: &[Piece]) {
         items
             .chunks(4)
             .zip(pieces.chunks(4))
@@ -62,9 +62,9 @@ impl Digits {
     }
 
     /// Shuffles keep their order, so each is done for all pieces before the next, to overlap them.
-    fn put_few(&self, items: &[Item], pieces: &[[Val<F16x2>; 4]]) {
+    fn put_few(&self, items: &[Item], pieces: &[Piece]) {
         // A piece is two steps, each put in the order that the codes' bytes have.
-        let steps = |pairs: [Val<F16x2>; 4]| {
+        let steps = |pairs: Piece| {
             let pairs = pairs.map(|pair| pair.halves().map(Val::cast::<f32>));
             [0, 2].map(|i| [pairs[i][0], pairs[i + 1][0], pairs[i][1], pairs[i + 1][1]])
         };

@@ -15,8 +15,6 @@ use crate::stage::{Drainer, Handoff, Ring, Team};
 
 /// The warps that multiply. One more fills the ring.
 const WARPS: u32 = 8;
-/// The parcels that a block keeps on their way.
-const PARCELS_IN_FLIGHT: u32 = 2;
 /// The shared memory that the system keeps for each block.
 const SYSTEM_BYTES: u32 = 1024;
 
@@ -90,8 +88,7 @@ impl Gemv {
         if_else(
             team.warp.eq(stage.warps),
             || {
-                let filler =
-                    ring.filler(Some(crate::tune("V_FLIGHT", PARCELS_IN_FLIGHT)), Eviction::First);
+                let filler = GemvStage::filler(ring);
                 stage.fill(filler, args, block);
                 filler.finish();
             },

@@ -13,7 +13,7 @@ use super::work::{Deliver, ROWS, Work};
 use crate::norm::NormStage;
 use crate::product::{Finish, Part, Product, ProductArgs};
 use crate::runtime::Properties;
-use crate::stage::{Drainer, Filler, Handoff, Operand, OperandLayout, Pieces, Team};
+use crate::stage::{Drainer, Filler, Handoff, Operand, OperandLayout, Pieces, Ring, Team};
 use crate::weights::Matrix;
 
 /// About how many bytes a warp takes from one parcel: enough to hide the cost of taking it.
@@ -21,6 +21,9 @@ const WARP_PARCEL_BYTES: u32 = 2304;
 
 /// The pieces of the operand that a thread has the registers to load at once.
 const LOADS_AT_ONCE: usize = 16;
+
+/// The parcels that a block keeps on their way. One leaves the memory waiting, and three slow the polls.
+const PARCELS_IN_FLIGHT: u32 = 2;
 
 /// Where the operand comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -81,8 +84,7 @@ impl GemvStage {
         let integers = quantised
             && tokens == 1
             && input != Input::Direct
-            && device.target.has(Feature::ByteProduct)
-            && crate::tune("INT", 1) == 1;
+            && device.target.has(Feature::ByteProduct);
         Self { product, tokens, input, warps, most_blocks: device.multiprocessors as u32, integers }
     }
 
@@ -107,7 +109,7 @@ impl GemvStage {
     }
 
     pub(super) fn parcel_tiles(&self, part: Part) -> u32 {
-        self.warps * (crate::tune("V_PARCEL", WARP_PARCEL_BYTES) / part.tile_bytes()).max(1)
+        self.warps * (WARP_PARCEL_BYTES / part.tile_bytes()).max(1)
     }
 
     /// The size of the largest parcel.
@@ -179,6 +181,11 @@ impl GemvStage {
         for_range_rolled(0u32, run.tiles, most, |first| body(first, (run.tiles - first).min(most)));
     }
 
+    /// The end of `ring` that [`fill`](Self::fill) takes. Each weight is read once a token.
+    pub fn filler(ring: Ring) -> Filler {
+        ring.filler(Some(PARCELS_IN_FLIGHT), Eviction::First)
+    }
+
     /// The filling warp's half of the stage, for one of [`blocks`](Self::blocks).
     pub fn fill(&self, ring: Filler, args: &ProductArgs<Traced>, block: Val<u32>) {
         self.each_round(block, |round| {
@@ -211,7 +218,7 @@ impl GemvStage {
             });
         }
         handoff.wait();
-        let fetch = |put: &dyn Fn(&[Item], &[[Val<F16x2>; 4]])| {
+        let fetch = |put: &dyn Fn(&[Item], &[Piece])| {
             let is_there = self.has_token(args, team.lane / 4 % rows);
             for items in team.deal(self.operand_words() / 4).chunks(LOADS_AT_ONCE) {
                 let places: Vec<_> =
@@ -291,3 +298,6 @@ impl GemvStage {
 
 /// One of a thread's 16-byte pieces of the operand: whether it exists, and its index.
 pub(super) type Item = (Val<bool>, Val<u32>);
+
+/// Those 16 bytes.
+pub(super) type Piece = [Val<F16x2>; 4];

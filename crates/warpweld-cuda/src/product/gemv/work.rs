@@ -60,12 +60,10 @@ impl Work<'_> {
         }
         let operand = &prepare();
         self.team.sync();
-        crate::weld::mark(1);
         stage.each_round(block, |round| {
             let outputs = early.unwrap_or_else(|| self.claim_outputs(round));
             stage.each_run(self.args, round, |run| self.multiply(run, operand));
             self.team.sync();
-            crate::weld::mark(2);
             self.finish(&outputs);
             if stage.round_bands() < stage.block_bands() {
                 self.team.sync();

@@ -23,6 +23,9 @@ pub struct DeviceArgs {
     /// Write kernels for an older GPU, such as sm_80
     #[arg(long, value_name = "TARGET")]
     pub gpu_target: Option<Target>,
+    /// Decode with one GPU kernel a step, not the welded one
+    #[arg(long)]
+    pub stepped: bool,
 }
 
 impl DeviceArgs {
@@ -34,8 +37,8 @@ impl DeviceArgs {
     /// Starts to [`open`](Self::open) the device, which takes a GPU's driver a good part of a second.
     /// The closure waits for it.
     pub fn start_opening(self) -> impl FnOnce() -> Result<Device> {
-        let Self { device: kind, threads, precise, gpu_target } = self;
-        let options = DeviceOptions { threads, precise, gpu_target };
+        let Self { device: kind, threads, precise, gpu_target, stepped } = self;
+        let options = DeviceOptions { threads, precise, gpu_target, stepped };
         let opening = std::thread::spawn(move || Device::open(kind, options));
         move || {
             let device = opening.join().expect("opening a device does not panic")?;

@@ -56,33 +56,49 @@ impl<'a, S: Space> Tile<'a, S> {
     ) -> Self {
         let mut tile = Self { layout, start, lane, factors: Vec::new() };
         if let Encoding::Blocks(format) = layout.ty.encoding() {
-            tile.factors = tile.decode_factors(format, matrix.per_unit);
+            tile.factors = tile.decode_factors(format, matrix);
         }
         tile
     }
 
-    fn decode_factors(&self, format: &BlockFormat, per_unit: Val<F16x2>) -> Vec<Val<F16x2>> {
+    fn decode_factors(&self, format: &BlockFormat, matrix: Matrix<Traced>) -> Vec<Val<F16x2>> {
         let (factors, groups) = (factors(format), self.layout.groups());
         let count = self.layout.unit_words();
         let units = (self.start + self.layout.units_offset).cast::<u32>();
         let units = load_words(units + self.lane / 4 * count as u32, count);
         let multiples = Words::load(&self.layout.multiples, self.start, self.lane);
-        let [upper, lower] = subnormal_units(self.layout).map(|unit| (unit * ROOT).recip());
-        let factor = |pair: usize| {
-            let (factor, group) = (pair / groups, pair % groups);
+        let terms = |factor: usize, group: usize| {
             let block = group * format.group_values / format.values;
-            let unit = units[block * factors.len() + factor].bitcast::<F16x2>();
-            let times = |unit| {
-                factors[factor]
-                    .multiples
-                    .map_or(unit, |field| integers(&multiples, field, pair) * unit)
-            };
-            match factor {
-                0 => times(unit * (per_unit * F16x2::splat(ROOT)) * F16x2::new(upper, lower)),
-                _ => times(unit) * -per_unit,
-            }
+            let multiple = factors[factor]
+                .multiples
+                .map(|field| integers(&multiples, field, factor * groups + group));
+            (units[block * factors.len() + factor].bitcast::<F16x2>(), multiple)
         };
-        (0..factors.len() * groups).map(factor).collect()
+        let by_row = |value: &dyn Fn(f32) -> f32| {
+            let [upper, lower] = subnormal_units(self.layout).map(value);
+            F16x2::new(upper, lower)
+        };
+        let (mut scales, mut addends) = (Vec::new(), Vec::new());
+        for group in 0..groups {
+            let (unit, multiple) = terms(0, group);
+            let unit = unit
+                * (matrix.per_unit * F16x2::splat(ROOT))
+                * by_row(&|code| (code * ROOT).recip());
+            let scale = multiple.map_or(unit, |multiple| multiple * unit);
+            scales.push(scale);
+            if format.minimum.is_some() {
+                let (one, (minimum_unit, minimum)) =
+                    (Val::from(F16x2::splat(1.0)), terms(1, group));
+                // What rounding the scale took from the middle code, the minimum gives back.
+                let lost = multiple.unwrap_or(one).fma(unit, -scale);
+                let middle = by_row(&|code| -code * (1 << (format.codes.width - 1)) as f32);
+                let minimum = minimum
+                    .unwrap_or(one)
+                    .fma(minimum_unit, lost * (Val::pack(matrix.unit, matrix.unit) * middle));
+                addends.push(minimum * -matrix.per_unit);
+            }
+        }
+        [scales, addends].concat()
     }
 
     /// The layout that it has.

@@ -7,7 +7,8 @@
 //! |---|---|
 //! | f32 weights | one: [`Dots`], in f32 throughout |
 //! | One token | one: the product, with the scaling before it and the rest after it |
-//! | More | the scaling, the product, and a formula over its sums |
+//! | Up to 8 | the scaling, the product, and a formula over its sums |
+//! | More | the scaling, and the product with the rest after it |
 
 mod packing;
 mod scaling;
@@ -73,31 +74,36 @@ fn queue_tokens(
         scaling,
         output: output.format(1),
     };
-    let (kernel, blocks, layout) = match choice(queue.gpu, &op.matrix, request)? {
-        Choice::Fused(kernel, blocks) => {
-            return queue.start(
-                &kernel,
-                blocks,
-                &FusedArgs { source, output: output.strided(), product },
-                Start::Early,
-            );
+    let (choice, blocks) = choice(queue.gpu, &op.matrix, request)?;
+    let layout = match choice {
+        Choice::One(ref kernel) => {
+            let args = FusedArgs { source, output: output.strided(), product };
+            return queue.start(kernel, blocks, &args, Start::Early);
         }
-        Choice::Stepped(kernel, blocks, layout) => (kernel, blocks, layout),
+        Choice::Few(_) => OperandLayout::Fragments { rows: request.tokens },
+        Choice::Many(_) => OperandLayout::Panels { rows: panel_rows(request.tokens) },
     };
     let (OperandLayout::Fragments { rows } | OperandLayout::Panels { rows }) = layout;
     let (outputs, terms) = (op.matrix.rows(), op.matrices().count());
     let band_outputs = outputs.next_multiple_of(BAND_ROWS);
+    let sum_rows = if matches!(choice, Choice::Few(_)) { rows as usize } else { 1 };
     let [operand, units, sums] = queue.scratch([
         (DType::F16, &[rows as usize, scaling.padded_columns() as usize]),
         (DType::F32, &[tokens, 1]),
-        (DType::F32, &[request.tokens as usize, terms * band_outputs]),
+        (DType::F32, &[sum_rows, terms * band_outputs]),
     ])?;
     (product.operand, product.output) = (Address::new(operand.address), Address::new(sums.address));
     product.meeting = queue.meeting()?;
-    let args =
+    let source =
         ScalingArgs { operand: product.operand, units: Address::new(units.address), ..source };
-    queue.launch(&ScalingKernel { scaling, layout }, tokens, &args)?;
-    queue.start(&kernel, blocks, &product, Start::Early)?;
+    queue.launch(&ScalingKernel { scaling, layout }, tokens, &source)?;
+    match choice {
+        Choice::Few(kernel) => queue.start(&kernel, blocks, &product, Start::Early)?,
+        Choice::One(kernel) | Choice::Many(kernel) => {
+            let args = FusedArgs { source, output: output.strided(), product };
+            return queue.start(&kernel, blocks, &args, Start::Early);
+        }
+    }
 
     let (formula, _) = match terms {
         1 => Formula::trace("matmul", |[unit, sum]| [sum * unit]),
@@ -119,15 +125,20 @@ struct Request {
     output: Format,
 }
 
-/// A kernel and its blocks.
+/// The product's kernel, by the number of tokens.
 #[derive(Clone)]
 enum Choice {
-    Fused(Compiled<FusedArgs>, usize),
-    Stepped(Compiled<ProductArgs>, usize, OperandLayout),
+    One(Compiled<FusedArgs>),
+    Few(Compiled<ProductArgs>),
+    Many(Compiled<FusedArgs>),
 }
 
-/// Choosing allocates, so each matrix remembers its choices.
-fn choice(gpu: &Gpu, matrix: &Matrix, request: Request) -> Result<Choice> {
+fn panel_rows(tokens: u32) -> u32 {
+    tokens.max(Gemm::MOST_PATCH_TOKENS)
+}
+
+/// A kernel and its blocks. Choosing allocates, so each matrix remembers its choices.
+fn choice(gpu: &Gpu, matrix: &Matrix, request: Request) -> Result<(Choice, usize)> {
     let mut choices =
         matrix.packed::<Packed>().choices.lock().unwrap_or_else(PoisonError::into_inner);
     Ok(match choices.entry(request) {
@@ -140,7 +151,7 @@ fn choose(
     gpu: &Gpu,
     matrix: &Matrix,
     Request { up, tokens, scaling, output }: Request,
-) -> Result<Choice> {
+) -> Result<(Choice, usize)> {
     let (device, outputs) = (gpu.properties(), matrix.rows() as u32);
     let product = |finish, rows| Product {
         columns: scaling.padded_columns(),
@@ -149,25 +160,52 @@ fn choose(
         finish,
     };
     let fused = product(if up.is_some() { Finish::SwiGlu } else { Finish::Store }, outputs);
+    if tokens > 8 {
+        let gemm = Gemm::choose(fused, tokens, panel_rows(tokens), device)?;
+        let blocks = gemm.blocks(tokens, device) as usize;
+        return Ok((Choice::Many(gpu.compile(&Scaled { gemm, outputs, output })?), blocks));
+    }
     if tokens == 1
         && let Ok(gemv) = Gemv::choose(fused, 1, true, device)
     {
         let blocks = gemv.stage.blocks() as usize;
-        return Ok(Choice::Fused(gpu.compile(&Fused { gemv, scaling, output })?, blocks));
+        return Ok((Choice::One(gpu.compile(&Fused { gemv, scaling, output })?), blocks));
     }
     let product = product(Finish::Store, outputs.next_multiple_of(BAND_ROWS as u32));
-    if tokens <= 8 {
-        let gemv = Gemv::choose(product, tokens, false, device)?;
-        let layout = OperandLayout::Fragments { rows: tokens };
-        return Ok(Choice::Stepped(gpu.compile(&gemv)?, gemv.stage.blocks() as usize, layout));
+    let gemv = Gemv::choose(product, tokens, false, device)?;
+    Ok((Choice::Few(gpu.compile(&gemv)?), gemv.stage.blocks() as usize))
+}
+
+/// The product of many tokens, which scales each one's sums back and writes the output.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Scaled {
+    gemm: Gemm,
+    outputs: u32,
+    output: Format,
+}
+
+impl KernelSpec for Scaled {
+    type Args = FusedArgs;
+
+    fn build(&self, target: Target) -> Kernel {
+        Kernel::build(self.gemm.entry(target), |args: FusedArgs<Traced>| {
+            let deliver = |row: Val<u32>, tokens: &[Val<u32>], terms: &[Vec<Val<f32>>]| {
+                let exists = |token: Val<u32>| token.lt(args.product.tokens) & row.lt(self.outputs);
+                let unit =
+                    |&token: &Val<u32>| (args.source.units + token).load_if(exists(token), 0.0f32);
+                let units: Vec<_> = tokens.iter().map(unit).collect();
+                for (index, (&token, unit)) in tokens.iter().zip(units).enumerate() {
+                    let terms: Vec<_> = terms.iter().map(|sums| sums[index] * unit).collect();
+                    args.output.line(self.output, [token]).put(
+                        exists(token),
+                        row,
+                        &[combine(&terms)],
+                    );
+                }
+            };
+            self.gemm.emit(&args.product, Some(&deliver));
+        })
     }
-    let rows = tokens.max(Gemm::MOST_PATCH_TOKENS);
-    let gemm = Gemm::choose(product, tokens, rows, device)?;
-    Ok(Choice::Stepped(
-        gpu.compile(&gemm)?,
-        gemm.blocks(tokens, device) as usize,
-        OperandLayout::Panels { rows },
-    ))
 }
 
 /// The whole projection of one token. Each block scales the row for itself, into shared memory.

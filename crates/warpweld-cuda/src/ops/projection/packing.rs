@@ -20,7 +20,7 @@ pub struct Packed {
     pub plain: Option<View>,
     /// The [`lookup::pieces`] of its type.
     pub pieces: Buffer<u16>,
-    pub(super) choices: Mutex<HashMap<Request, Choice>>,
+    pub(super) choices: Mutex<HashMap<Request, (Choice, usize)>>,
     _pool: Buffer<u8>,
 }
 

@@ -11,7 +11,7 @@ mod split;
 use warpweld_core::{Error, Result};
 use warpweld_ptx::prelude::*;
 
-use self::patch::{Patch, Sheet};
+use self::patch::{Deliver, Patch, Sheet};
 pub use self::split::{Meeting, SplitSums};
 use super::{Finish, Product, ProductArgs};
 use crate::runtime::{KernelSpec, Properties};
@@ -191,49 +191,53 @@ impl Gemm {
             number.update(|number| number - patches);
         }
     }
+
+    pub(crate) fn entry(&self, target: Target) -> Entry {
+        // Registers move between whole warpgroups, so there the filling warp brings three idle ones.
+        let warps = WARPS + if target.has(Feature::Wgmma) { 4 } else { 1 };
+        let name = format!("gemm{}x{}x{}", self.sheets, self.patch_tokens, self.splits);
+        Entry::new(self.product.name(&name), target, warps * WARP_LANES)
+    }
+
+    /// Emits the kernel's body. `deliver`, if given, takes the place of the product's [`Finish`].
+    pub(crate) fn emit(&self, args: &ProductArgs<Traced>, deliver: Option<Deliver>) {
+        let warpgroups = target().has(Feature::Wgmma);
+        launch_dependents();
+        let mut shared = SharedMemory::new();
+        let panels = shared.allocate_aligned(self.panel_ring_bytes, SwizzledTile::ALIGN_BYTES);
+        let weights = shared.allocate(self.weight_ring_bytes);
+        let panels = Ring::new(&mut shared, panels, self.panel_ring_bytes, WARPS);
+        let weights = Ring::new(&mut shared, weights, self.weight_ring_bytes, WARPS);
+        sync_block();
+        let team = Team::first(WARPS);
+        if_else(
+            team.warp.ge(WARPS),
+            || {
+                if warpgroups {
+                    shrink_registers(40);
+                }
+                when(team.warp.eq(WARPS), || {
+                    let rings = [weights, panels].map(|ring| ring.filler(None, Eviction::Normal));
+                    self.each_patch(args, |patch| patch.fill(rings));
+                    rings[1].finish();
+                });
+            },
+            || {
+                if warpgroups {
+                    grow_registers(232);
+                }
+                wait_for_previous_launch();
+                let rings = [weights, panels].map(Ring::drainer);
+                self.each_patch(args, |patch| patch.compute(team, rings, deliver));
+            },
+        );
+    }
 }
 
 impl KernelSpec for Gemm {
     type Args = ProductArgs;
 
     fn build(&self, target: Target) -> Kernel {
-        // Registers move between whole warpgroups, so there the filling warp brings three idle ones.
-        let warpgroups = target.has(Feature::Wgmma);
-        let warps = WARPS + if warpgroups { 4 } else { 1 };
-        let name = self
-            .product
-            .name(&format!("gemm{}x{}x{}", self.sheets, self.patch_tokens, self.splits));
-        Kernel::build(Entry::new(name, target, warps * WARP_LANES), |args: ProductArgs<Traced>| {
-            launch_dependents();
-            let mut shared = SharedMemory::new();
-            let panels = shared.allocate_aligned(self.panel_ring_bytes, SwizzledTile::ALIGN_BYTES);
-            let weights = shared.allocate(self.weight_ring_bytes);
-            let panels = Ring::new(&mut shared, panels, self.panel_ring_bytes, WARPS);
-            let weights = Ring::new(&mut shared, weights, self.weight_ring_bytes, WARPS);
-            sync_block();
-            let team = Team::first(WARPS);
-            if_else(
-                team.warp.ge(WARPS),
-                || {
-                    if warpgroups {
-                        shrink_registers(40);
-                    }
-                    when(team.warp.eq(WARPS), || {
-                        let rings =
-                            [weights, panels].map(|ring| ring.filler(None, Eviction::Normal));
-                        self.each_patch(&args, |patch| patch.fill(rings));
-                        rings[1].finish();
-                    });
-                },
-                || {
-                    if warpgroups {
-                        grow_registers(232);
-                    }
-                    wait_for_previous_launch();
-                    let rings = [weights, panels].map(Ring::drainer);
-                    self.each_patch(&args, |patch| patch.compute(team, rings));
-                },
-            );
-        })
+        Kernel::build(self.entry(target), |args: ProductArgs<Traced>| self.emit(&args, None))
     }
 }

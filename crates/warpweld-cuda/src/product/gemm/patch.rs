@@ -30,6 +30,9 @@ pub struct Patch<'a> {
 /// A warp's sums for one band: four for each eight tokens, laid out as [`mma`] has them.
 type Sums = Vec<[Var<f32>; 4]>;
 
+/// Takes a row, some tokens, and each term's sums for those. Any of them may lie past the output's edge.
+pub type Deliver<'a> = &'a dyn Fn(Val<u32>, &[Val<u32>], &[Vec<Val<f32>>]);
+
 impl Patch<'_> {
     fn each_stride(&self, body: impl FnOnce(Val<u32>)) {
         for_range_rolled(self.strides[0], self.strides[1], 1u32, body);
@@ -83,7 +86,7 @@ impl Patch<'_> {
     }
 
     /// The team's half.
-    pub fn compute(&self, team: Team, [weights, panels]: [Drainer; 2]) {
+    pub fn compute(&self, team: Team, [weights, panels]: [Drainer; 2], deliver: Option<Deliver>) {
         let parts = self.sheets.iter().map(|sheet| self.gemm.product.parts[sheet.part]);
         let layouts: Vec<_> = parts.clone().map(|part| Layout::of(part.ty)).collect();
         let zeros = |_| (0..self.gemm.patch_tokens / 8).map(|_| Var::array(0.0f32)).collect();
@@ -130,10 +133,12 @@ impl Patch<'_> {
             wgmma_wait(0);
             panels.release();
         }
-        self.args.meeting.join(team, self.gemm.splits, &sums.concat(), || self.finish(team, &sums));
+        self.args
+            .meeting
+            .join(team, self.gemm.splits, &sums.concat(), || self.finish(team, &sums, deliver));
     }
 
-    fn finish(&self, team: Team, sums: &[Sums]) {
+    fn finish(&self, team: Team, sums: &[Sums], deliver: Option<Deliver>) {
         let product = &self.gemm.product;
         let terms = product.terms();
         for (sheets, sums) in self.sheets.chunks(terms).zip(sums.chunks(terms)) {
@@ -149,6 +154,16 @@ impl Patch<'_> {
                         let total = move |sum: Var<f32>| sum.get().fma(unit, bias);
                         sums[term].iter().map(move |sums| [0, 1].map(|i| total(sums[2 * half + i])))
                     };
+                    if let Some(deliver) = deliver {
+                        let first = self.first_token + team.lane % 4 * 2;
+                        let tokens: Vec<_> = (0..self.gemm.patch_tokens / 4)
+                            .map(|i| first + (i / 2 * 8 + i % 2))
+                            .collect();
+                        let terms: Vec<_> =
+                            (0..terms).map(|term| totals(term).flatten().collect()).collect();
+                        deliver(first_row + team.lane / 4, &tokens, &terms);
+                        continue;
+                    }
                     match product.finish {
                         Finish::SwiGlu => {
                             self.write_swiglu(team.lane, first_row, totals(0).zip(totals(1)))

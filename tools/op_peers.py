@@ -218,12 +218,14 @@ def works(function: Callable[..., Any] | None, tensors: list[Tensor]) -> Callabl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", choices=["usual", "odd", "all"], default="all")
+    parser.add_argument("--only", metavar="OP", help="time this op alone")
     parser.add_argument("--workers", type=int, default=8, help="processes that compile at once")
     parser.add_argument(
         "--patience", type=float, default=600, help="seconds that timing waits for compilers"
     )
     args = parser.parse_args()
     cases = {"usual": USUAL, "odd": ODD, "all": USUAL + ODD}[args.shapes]
+    cases = [case for case in cases if args.only in (None, case[0])]
     ours = {case: row for op in dict(cases) for case, row in warpweld(op, cases).items()}
 
     # mHC takes longest to compile, so each of its cases has a worker to itself.

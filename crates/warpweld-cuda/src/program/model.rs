@@ -46,8 +46,15 @@ impl Step {
 
 pub struct Model {
     pub steps: Vec<Step>,
-    _tiles: Buffer<u8>,
+    tiles: Buffer<u8>,
     _vectors: Vec<Buffer<f32>>,
+}
+
+impl Model {
+    /// The size of all its matrices.
+    pub fn packed_bytes(&self) -> usize {
+        self.tiles.len()
+    }
 }
 
 /// The matrices of a step.
@@ -129,7 +136,7 @@ impl<'a> Placement<'a> {
         let steps = self.plan.steps.iter().map(|step| loader.step(step, capacity));
         let steps = steps.collect::<Result<_>>()?;
         gpu.synchronize()?;
-        Ok(Model { steps, _tiles: tiles, _vectors: loader.vectors })
+        Ok(Model { steps, tiles, _vectors: loader.vectors })
     }
 }
 

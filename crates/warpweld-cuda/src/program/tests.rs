@@ -145,13 +145,37 @@ fn the_stepped_path_takes_over_where_the_welded_kernel_cannot_run() {
 }
 
 #[test]
-fn a_nan_in_the_weights_reaches_the_logits_and_hangs_nothing() {
+fn several_streams_are_welded_unless_large_steps_would_poll_their_operands() {
+    let settings = Settings { multiprocessors: 8, shared_bytes: 96 << 10, ..Settings::default() };
+    let backend = Cuda::on(Gpu::simulated(settings));
+    let tracks = |ffn| {
+        let heads = Heads { query: 4, kv: 1, dim: 64 };
+        let shape =
+            Shape { layers: 1, ffn, heads, types: vec![WeightType::Q8_0], ..Shape::default() };
+        let ((plan, weights), pages) = (shape.model(9), [0, 1, 2, 3, 4]);
+        let batch: Vec<_> = pages
+            .chunks(1)
+            .map(|pages| Sequence { tokens: &[0], position: 0, pages, logit_rows: 1 })
+            .collect();
+        let spans =
+            backend.compile(&plan, &weights, CAPACITY, &|_| ()).unwrap().trace(&batch).unwrap();
+        spans.iter().map(|span| span.track + 1).max()
+    };
+    assert_eq!([tracks(4096), tracks(16_384)], [Some(8), Some(1)]);
+}
+
+fn check_nan(backend: &Cuda) {
     let (plan, mut weights) = Shape { layers: 1, ..Shape::default() }.model(5);
     let Step::Qkv { norm, .. } = &plan.steps[1] else { panic!("step 1 is not qkv") };
     let unwritten = f32::from_bits(crate::stage::UNWRITTEN);
     weights.insert(norm.weight.clone(), Weight::vector(&vec![unwritten; plan.hidden]));
-    let logits = run(&simulator(Target::Sm90a), &(plan, weights), &[&[(1, 1)]]);
+    let logits = run(backend, &(plan, weights), &[&[(1, 1)]]);
     assert!(logits.len() == 300 && logits.iter().all(|logit| logit.is_nan()));
+}
+
+#[test]
+fn a_nan_in_the_weights_reaches_the_logits_and_hangs_nothing() {
+    check_nan(&simulator(Target::Sm90a));
 }
 
 #[test]
@@ -171,4 +195,5 @@ fn models_match_the_reference_on_a_gpu() {
     for model in [Shape::default().model(1), qwen_like().model(2), model_with_outliers()] {
         check(&backends, &model);
     }
+    backends.iter().for_each(check_nan);
 }

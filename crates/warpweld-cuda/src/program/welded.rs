@@ -7,7 +7,7 @@ use super::model::{Model, Role, Step};
 use super::stepped::FEW_TOKENS;
 use crate::attention::{AttentionStep, BatchShape, BatchTable};
 use crate::embed::EmbedArgs;
-use crate::product::ProductArgs;
+use crate::product::{Input, ProductArgs};
 use crate::runtime::{Buffer, Gpu, Launch, Properties};
 use crate::weld::{Body, Unwrite, UnwriteArgs, Weld, WeldArgs, WeldStep};
 
@@ -79,8 +79,19 @@ fn rows<'a>(model: &'a Model, tokens: u32, device: &Properties) -> Vec<Row<'a>> 
     rows
 }
 
+/// Welding saves a microsecond or two a step. But a product that must poll its operand tile by tile
+/// loses time with every tile, and past this many bytes a block and step the loss is the larger.
+const DIRECT_STEP_BYTES: usize = 128 << 10;
+
+fn loses_to_stepped(rows: &[Row], model: &Model, device: &Properties) -> bool {
+    let is_direct =
+        |row: &Row| matches!(&row.body, Body::Product(stage) if stage.input == Input::Direct);
+    let step_bytes = model.packed_bytes() / (model.steps.len() * device.multiprocessors);
+    step_bytes > DIRECT_STEP_BYTES && rows.iter().any(is_direct)
+}
+
 impl Welded {
-    /// Welds the model for each number of streams up to `most` that this device can run.
+    /// Welds the model for each number of streams up to `most` that this device can run, and gains by.
     pub fn all(
         gpu: &Gpu,
         model: &Model,
@@ -91,6 +102,9 @@ impl Welded {
         for streams in (1..=most.min(FEW_TOKENS as usize)).rev() {
             let tokens = streams.next_power_of_two() as u32;
             let rows = rows(model, tokens, gpu.properties());
+            if loses_to_stepped(&rows, model, gpu.properties()) {
+                continue;
+            }
             let mut bodies = Vec::new();
             for row in &rows {
                 bodies.extend((!bodies.contains(&row.body)).then(|| row.body.clone()));

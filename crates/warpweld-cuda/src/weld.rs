@@ -20,7 +20,10 @@ use crate::stage::{Drainer, Handoff, Operand, OperandLayout, Ring, Team, UNWRITT
 /// The fewest parcels that the ring must hold for the kernel to be worth having.
 const FEWEST_PARCELS: u32 = 2;
 
-/// The warps in the team. Twelve are no faster, and leave attention too few registers.
+/// The alignment of the ring, and the most that a stage asks of its scratch.
+const ALIGN_BYTES: u32 = 128;
+
+/// The warps in the team. Twelve are no faster.
 const WARPS: u32 = 8;
 
 /// The code of a step.
@@ -86,28 +89,13 @@ pub struct Weld {
 impl Weld {
     /// The kernel of these bodies, unless the device has too few blocks for them or too little room.
     pub fn new(bodies: Vec<Body>, rows: u32, device: &Properties) -> Option<Self> {
-        let blocks = device.multiprocessors as u32;
-        if bodies
-            .iter()
-            .any(|body| matches!(body, Body::Attention(stage) if stage.head_sets() * rows > blocks))
-            || rows > blocks
-        {
-            return None;
-        }
-        let needs = bodies.iter().map(|body| match body {
-            Body::Embed(_) | Body::Norm(_) | Body::Prefetch(_) => (4 * WARPS, 0),
-            Body::Product(stage) => (stage.scratch_bytes(), stage.parcel_bytes()),
-            Body::Attention(stage) => (stage.scratch_bytes(), 0),
-        });
-        let (scratch, parcel) = needs.fold((0, 0), |a, b| (b.0.max(a.0), b.1.max(a.1)));
-        let shared_bytes = device.shared_bytes_per_block as u32;
-        let ring_bytes = shared_bytes.checked_sub(scratch + Ring::SIGNAL_BYTES + 128)? / 128 * 128;
-        (ring_bytes >= FEWEST_PARCELS * parcel).then_some(Self {
-            bodies,
-            rows,
-            ring_bytes,
-            timed: false,
-        })
+        let most = |need: &dyn Fn(&Body) -> u32| bodies.iter().map(need).max().unwrap_or(0);
+        let taken_bytes = most(&Body::scratch_bytes) + Ring::SIGNAL_BYTES + ALIGN_BYTES;
+        let free_bytes = (device.shared_bytes_per_block as u32).checked_sub(taken_bytes)?;
+        let ring_bytes = free_bytes / ALIGN_BYTES * ALIGN_BYTES;
+        let fits = ring_bytes >= FEWEST_PARCELS * most(&Body::parcel_bytes)
+            && rows * most(&Body::token_blocks) <= device.multiprocessors as u32;
+        fits.then_some(Self { bodies, rows, ring_bytes, timed: false })
     }
 
     /// The number that one of its bodies has in the table.
@@ -153,6 +141,24 @@ impl Body {
             WARPS,
             device.shared_bytes_per_block as u32 / if rows > 2 { 3 } else { 5 },
         )
+    }
+
+    fn scratch_bytes(&self) -> u32 {
+        match self {
+            Self::Embed(_) | Self::Prefetch(_) => 0,
+            Self::Norm(_) => WARPS * size_of::<f32>() as u32,
+            Self::Product(stage) => stage.scratch_bytes(),
+            Self::Attention(stage) => stage.scratch_bytes(),
+        }
+    }
+
+    fn parcel_bytes(&self) -> u32 {
+        if let Self::Product(stage) = self { stage.parcel_bytes() } else { 0 }
+    }
+
+    /// The blocks that it must have for each token.
+    fn token_blocks(&self) -> u32 {
+        if let Self::Attention(stage) = self { stage.head_sets() } else { 1 }
     }
 
     fn run(
@@ -206,7 +212,7 @@ impl KernelSpec for Weld {
         let entry = Entry::new("weld", target, (WARPS + 1) * WARP_LANES);
         Kernel::build(entry, |args: WeldArgs<Traced>| {
             let mut shared = SharedMemory::new();
-            let start = shared.allocate_aligned(self.ring_bytes, 128);
+            let start = shared.allocate_aligned(self.ring_bytes, ALIGN_BYTES);
             let ring = Ring::new(&mut shared, start, self.ring_bytes, WARPS);
             sync_block();
             let (team, block) = (Team::first(WARPS), block_index(Axis::X));

@@ -3,7 +3,8 @@
 //! This is the only reader of the [`Layout`]: every product and the embedding lookup go through it.
 //! No integer is ever converted. Masked out of its word, a code already is a subnormal f16, the code
 //! times 2⁻²⁴. With the scale made 2²⁴ times larger, one multiply-add turns two codes into two weights.
-//! That leaves scales little room above, which [`Matrix::unit`] makes up for.
+//! That leaves scales little room above, which [`Matrix::unit`] makes up for. For a single
+//! token, [`Tile::bytes`] hands the codes over unscaled, and [`Tile::weigh`] scales their sums.
 
 use std::array;
 

@@ -145,24 +145,38 @@ pub fn mma_bytes(sums: [Var<i32>; 4], a: &[[Val<u32>; 2]], b: &[Val<u32>]) {
     emit(opcode, arguments, move |warp| {
         warp.require_every_lane()?;
         for (a, &b) in a.chunks(2).zip(&b) {
-            let columns: [[i8; 16]; SIDE] = bytemuck::cast(warp.read::<u32>(b));
-            let columns = columns.map(|column| column.map(i16::from));
             for (sums, &a) in sums.chunks(2).zip(a) {
-                let rows: [[u8; 16]; SIDE] = bytemuck::cast(warp.read::<u32>(a));
-                let rows = rows.map(|row| row.map(i16::from));
+                let pairs = multiply_bytes(warp.read(a), warp.read(b));
                 for (odd, &sum) in sums.iter().enumerate() {
-                    let mut totals = warp.read::<i32>(sum);
-                    for (lane, total) in totals.iter_mut().enumerate() {
-                        let pairs = rows[lane / 4].iter().zip(&columns[lane % 4 * 2 + odd]);
-                        let products = pairs.map(|(&a, &b)| i32::from(a).wrapping_mul(b.into()));
-                        *total = products.fold(*total, i32::wrapping_add);
-                    }
-                    warp.write(sum, totals);
+                    let old = warp.read::<i32>(sum);
+                    let new: [i32; LANES] =
+                        std::array::from_fn(|lane| old[lane].wrapping_add(pairs[lane][odd]));
+                    warp.write(sum, new);
                 }
             }
         }
         Ok(())
     });
+}
+
+/// `a × bᵀ` for eight rows of 16 bytes each, as the pairs of neighbours that the lanes hold.
+fn multiply_bytes(a: [u32; LANES], b: [u32; LANES]) -> [[i32; 2]; LANES] {
+    let (a, b): ([[u8; 16]; SIDE], [[i8; 16]; SIDE]) = (bytemuck::cast(a), bytemuck::cast(b));
+    let mut sums = [[0i32; SIDE]; SIDE];
+    vectorised(
+        #[inline(always)]
+        || {
+            for k in 0..16 {
+                let column: [i32; SIDE] = std::array::from_fn(|row| b[row][k].into());
+                for (sums, row) in sums.iter_mut().zip(&a) {
+                    for (sum, &b) in sums.iter_mut().zip(&column) {
+                        *sum = sum.wrapping_add(b.wrapping_mul(row[k].into()));
+                    }
+                }
+            }
+        },
+    );
+    bytemuck::cast(sums)
 }
 
 /// `sums += a × bᵀ` for a 16×8 `a` in two tiles and an 8×8 `b`, with `sums` laid out as [`mma`] has it.

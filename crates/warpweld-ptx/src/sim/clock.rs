@@ -8,7 +8,8 @@ pub(crate) type Agent = u32;
 pub(super) const SEVERAL_LANES: u8 = 32;
 
 /// A stretch of an agent's life between two synchronisations. Time starts at 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
 pub(crate) struct Moment {
     pub agent: Agent,
     pub time: u32,

@@ -21,7 +21,8 @@ pub(super) enum Manner {
 }
 
 /// One access to one granule. The default is no access.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
 pub(super) struct Stamp {
     pub moment: Moment,
     /// From the lowest bit: 4 for which bytes of a word are touched, 1 for a write, 3 for the manner, 8
@@ -204,16 +205,26 @@ impl Shadow {
     ) -> Result<(), (Conflict, Stamp)> {
         let touched = ((1 << bytes.len().min(WORD_BYTES)) - 1) << (bytes.start % WORD_BYTES);
         let new = Stamp { details: visitor.stamp.details | touched, ..visitor.stamp };
+        // The words of a wide access mostly have the same history, and so the same verdict.
+        let mut last: Option<[Cell; 2]> = None;
         self.each_cell(
             bytes,
             #[inline(always)]
             |cell| {
+                if let Some([before, after]) = &last
+                    && bytemuck::bytes_of(before) == bytemuck::bytes_of(cell)
+                {
+                    *cell = *after;
+                    return Ok(());
+                }
+                let before = *cell;
                 for &old in &*cell {
                     if let Some(conflict) = visitor.conflict(new, old) {
                         return Err((conflict, old));
                     }
                 }
                 remember(cell, new);
+                last = Some([before, *cell]);
                 Ok(())
             },
         )

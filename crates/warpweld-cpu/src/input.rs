@@ -39,22 +39,21 @@ impl Group {
     #[inline(always)]
     fn set<S: Simd>(&mut self, simd: S, values: &Lanes) {
         let (codes, scale) = (multiples(simd, values, self.scale), self.scale);
-        let floats = simd.to_floats(codes);
-        let negated_sums = negated_sums(simd, floats, [1.0; 4]);
-        *self = Self {
-            codes: cast(simd.narrow(codes)),
-            scale,
-            negated_sums,
-            negated_total: negated_sums[0] as f32 * scale,
-            starts: [0; 3],
+        let (floats, codes) = (simd.to_floats(codes), cast(simd.narrow(codes)));
+        let with_sums = |negated_sums: [i32; 3], starts| {
+            let negated_total = negated_sums[0] as f32 * scale;
+            Self { codes, scale, negated_sums, negated_total, starts }
         };
         #[cfg(target_arch = "x86_64")]
-        if simd.with_narrow_sums().is_some() {
-            let firsts = self::negated_sums(simd, floats, [1.0, 1.0, 0.0, 0.0]);
-            for ((start, first), both) in self.starts.iter_mut().zip(firsts).zip(negated_sums) {
-                *start = cast([first as i16, both.wrapping_sub(first) as i16]);
-            }
-        } else if simd.with_spare_adders().is_some() {
+        if let Some(avx2) = simd.with_narrow_sums() {
+            let (whole, halves) = avx2.negated_sums(cast(codes));
+            *self = with_sums(whole, cast(halves));
+            return;
+        }
+        let negated_sums = negated_sums(simd, floats);
+        *self = with_sums(negated_sums, [0; 3]);
+        #[cfg(target_arch = "x86_64")]
+        if simd.with_spare_adders().is_some() {
             let [first_half, _]: [[f32; HALF]; 2] = cast(floats);
             let factors = simd.mul_add(
                 cast([first_half; 2]),
@@ -68,12 +67,12 @@ impl Group {
     }
 }
 
-/// Minus the sum of each [`part`](Group::part) of `codes`, with these weights in every quad.
+/// Minus the sum of each [`part`](Group::part) of `codes`.
 #[inline(always)]
-fn negated_sums<S: Simd>(simd: S, codes: S::Floats, weights: [f32; 4]) -> [i32; 3] {
+fn negated_sums<S: Simd>(simd: S, codes: S::Floats) -> [i32; 3] {
     // The sum of a half has 12 bits, so one product gives both.
     let places = cast([[-1f32; HALF], [-4096.0; HALF]]);
-    let sums = whole_dot(simd, codes, simd.mul(places, cast([weights; LANES / 4])));
+    let sums = whole_dot(simd, codes, places);
     let first = sums << 20 >> 20;
     let second = sums.wrapping_sub(first) >> 12;
     [first + second, first, second]
@@ -110,7 +109,7 @@ impl Pairs {
 
     #[inline(always)]
     fn set<S: Simd>(&mut self, simd: S, values: &Lanes) {
-        self.scale = step(simd, values, [Self::LARGEST.into(); 2]);
+        self.scale = step(simd, values, Self::LARGEST.into());
         let codes: [i32; LANES] = cast(multiples(simd, values, self.scale));
         for (narrow, code) in self.codes.as_flattened_mut().iter_mut().zip(codes) {
             *narrow = code as i16;
@@ -119,36 +118,62 @@ impl Pairs {
 }
 
 /// The forms in which some matrices want their input.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Forms {
     floats: bool,
     pairs: bool,
     /// If groups are wanted: how much must fit in a byte on top of any of their codes.
     headroom: Option<u8>,
+    /// Whether the sum of each two neighbouring codes must stay within ±128, so that their products
+    /// with whole bytes add up in 16 bits. That makes a slab's step about a fifth larger.
+    summable: bool,
     /// Whether the groups are to hold what the usual ones lose to rounding.
     remainder: bool,
 }
 
 impl Forms {
-    pub const FLOATS: Self = Self { floats: true, pairs: false, headroom: None, remainder: false };
-    pub const PAIRS: Self = Self { floats: false, pairs: true, headroom: None, remainder: false };
+    const NONE: Self =
+        Self { floats: false, pairs: false, headroom: None, summable: false, remainder: false };
+    pub const FLOATS: Self = Self { floats: true, ..Self::NONE };
+    pub const PAIRS: Self = Self { pairs: true, ..Self::NONE };
+    #[cfg(target_arch = "x86_64")]
+    pub const SUMMABLE_GROUPS: Self = Self { summable: true, ..Self::groups(0) };
 
     pub const fn groups(headroom: u8) -> Self {
-        Self { floats: false, pairs: false, headroom: Some(headroom), remainder: false }
+        Self { headroom: Some(headroom), ..Self::NONE }
     }
 
     /// The form of what these groups lose, if they are groups.
     pub fn remainder(self) -> Option<Self> {
         self.headroom.map(|_| Self { remainder: true, ..self })
     }
+
+    /// The least scale for a group of these `values`.
+    #[inline(always)]
+    fn scale<S: Simd>(self, simd: S, values: Lanes) -> f32 {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(avx2) = simd.with_narrow_sums()
+            && self.summable
+        {
+            return step(simd, &cast(avx2.neighbour_bounds(cast(values))), 127.0);
+        }
+        match self.headroom {
+            #[cfg(target_arch = "x86_64")]
+            Some(headroom @ 1..) if simd.with_spare_adders().is_some() => {
+                crate::lanes::lopsided_step(simd, &values, [127.0, 127.0 - f32::from(headroom)])
+            }
+            _ => step(simd, &values, 127.0),
+        }
+    }
 }
 
 impl FromIterator<Self> for Forms {
     fn from_iter<I: IntoIterator<Item = Self>>(forms: I) -> Self {
-        forms.into_iter().fold(Self::default(), |a, b| Self {
+        forms.into_iter().fold(Self::NONE, |a, b| Self {
             floats: a.floats || b.floats,
             pairs: a.pairs || b.pairs,
             headroom: a.headroom.max(b.headroom),
+            summable: a.summable || b.summable,
             remainder: a.remainder || b.remainder,
         })
     }
@@ -201,17 +226,16 @@ impl Writer<'_> {
                         pairs.set(simd, values);
                     }
                 }
-                if let Some(headroom) = forms.headroom {
-                    let range = [127.0, 127.0 - f32::from(headroom)];
+                if forms.headroom.is_some() {
                     // Two short loops overlap their tokens better than one long one.
                     for (group, values) in groups.iter_mut().zip(values) {
-                        group.scale = step(simd, values, range);
+                        group.scale = forms.scale(simd, *values);
                     }
                     for (group, &(mut values)) in groups.iter_mut().zip(values) {
                         if forms.remainder {
                             let codes = simd.to_floats(multiples(simd, &values, group.scale));
                             add_scaled(simd, &mut values, -group.scale, &cast(codes));
-                            group.scale = step(simd, &values, range);
+                            group.scale = forms.scale(simd, values);
                         }
                         group.set(simd, &values);
                     }
@@ -261,7 +285,10 @@ impl Input {
         let writer = self.writer(forms);
         pool.for_each(tokens.div_ceil(TASK_TOKENS), |scratch, task| {
             let mine = task * TASK_TOKENS..tokens.min((task + 1) * TASK_TOKENS);
-            let [normed] = scratch.take([mine.len()]);
+            // With all the tokens, it has all the slabs in one run, and their roundings overlap.
+            let (slabs, width) = (source.len() / tokens, mine.len());
+            let run_slabs = if width == tokens { slabs } else { 1 };
+            let [normed] = scratch.take([run_slabs * width]);
             simd.vectorize(
                 #[inline(always)]
                 || {
@@ -271,16 +298,21 @@ impl Input {
                             *moments = norm.moments(simd, source[token..].iter().step_by(tokens));
                         }
                     }
-                    for (slab, values) in source.chunks_exact(tokens).enumerate() {
-                        let mut values = &values[mine.clone()];
+                    for first in (0..slabs).step_by(run_slabs) {
+                        let start = first * tokens + mine.start;
+                        let mut values = &source[start..][..normed.len()];
                         if let Some(norm) = norm {
-                            for (token, normed) in normed.iter_mut().enumerate() {
-                                *normed = norm.apply(simd, moments[token], slab, &values[token]);
+                            let slabs = normed.chunks_mut(width).zip(values.chunks(width));
+                            for (slab, (normed, values)) in (first..).zip(slabs) {
+                                for (token, normed) in normed.iter_mut().enumerate() {
+                                    *normed =
+                                        norm.apply(simd, moments[token], slab, &values[token]);
+                                }
                             }
                             values = normed;
                         }
                         // SAFETY: the tokens are this task's alone.
-                        unsafe { writer.store(simd, slab * tokens + mine.start, values) };
+                        unsafe { writer.store(simd, start, values) };
                     }
                 },
             );

@@ -177,21 +177,28 @@ pub fn add<'a, S: Simd>(simd: S, sums: &mut [Lanes], addends: impl IntoIterator<
     );
 }
 
-/// The bits of the largest magnitudes among the positive values and among the negative ones. One is NaN if a
-/// value is, and neither is so small that its inverse overflows.
+/// The bits of the largest magnitude among the lanes of `bits` whose sign is clear. It is NaN if one
+/// of them is, and never so small that its inverse overflows.
 #[inline(always)]
-fn tops<S: Simd>(simd: S, values: &Lanes) -> [i32; 2] {
+fn top<S: Simd>(simd: S, bits: S::Words) -> i32 {
     // Magnitudes order as their bits do, and that order puts NaN on top.
-    let (bits, least) = (cast(*values), 1e-30f32.to_bits() as i32);
-    let negated = simd.xor(bits, simd.splat_word(i32::MIN));
-    [simd.largest(bits).max(least), simd.largest(negated).max(least)]
+    simd.largest(bits).max(1e-30f32.to_bits() as i32)
 }
 
-/// The least step whose multiples from `−lowest` to `highest` cover `values`. Its sign puts the
-/// largest value on the negative side. It is not finite if a value is not.
+/// The least step whose multiples from `−most` to `most` cover `values`. It is not finite if a value
+/// is not.
 #[inline(always)]
-pub fn step<S: Simd>(simd: S, values: &Lanes, [lowest, highest]: [f32; 2]) -> f32 {
-    let [positive, negative] = tops(simd, values);
+pub fn step<S: Simd>(simd: S, values: &Lanes, most: f32) -> f32 {
+    let magnitudes = simd.and(cast(*values), simd.splat_word(i32::MAX));
+    cast::<_, f32>(top(simd, magnitudes)) * most.recip()
+}
+
+/// The same from `−lowest` to `highest`. Its sign puts the largest value on the negative side.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn lopsided_step<S: Simd>(simd: S, values: &Lanes, [lowest, highest]: [f32; 2]) -> f32 {
+    let negated = simd.xor(cast(*values), simd.splat_word(i32::MIN));
+    let [positive, negative] = [top(simd, cast(*values)), top(simd, negated)];
     let [far, near]: [f32; 2] = cast([positive.max(negative), positive.min(negative)]);
     let (far, near) = (far * lowest.recip(), near * highest.recip());
     let size = if near > far { near } else { far };

@@ -11,7 +11,7 @@ use crate::experts::{Expert, Experts};
 use crate::feed_forward::{GateUp, Linear};
 use crate::input::Forms;
 use crate::lanes::{LANES, Lanes, slabs};
-use crate::matrix::Matrix;
+use crate::matrix::{Matrix, Source, Turn};
 use crate::norm::Norm;
 use crate::pool::Pool;
 use crate::simd::Simd;
@@ -47,33 +47,48 @@ pub struct Model {
     pub rotations: Vec<Rotations>,
 }
 
-/// The names of the weights that `plan` reads as matrices, each with whether it needs only speed.
-/// The others are looked up or choose experts, and so stay exact.
-fn matrix_names(plan: &Plan) -> BTreeMap<&String, bool> {
-    let mut names = BTreeMap::new();
+/// The weights that `plan` reads as matrices, by name.
+fn sources<'a>(
+    plan: &'a Plan,
+    weights: &'a Weights,
+    precise: bool,
+) -> BTreeMap<&'a String, Source<'a>> {
+    let (mut sources, mut jobs) = (BTreeMap::new(), 0);
+    // A job's tasks are the strips of each list of `parts` in turn. A list's matrices share tasks.
+    let mut job = |precise: bool, parts: Vec<Vec<&'a String>>| {
+        let strips = |part: &Vec<&String>| slabs(weights[part[0]].rows());
+        let mut turn = Turn { job: jobs, first_task: 0, tasks: parts.iter().map(strips).sum() };
+        for part in &parts {
+            let source = |&name| (name, Source { weight: &weights[name], precise, turn });
+            sources.extend(part.iter().map(source));
+            turn.first_task += strips(part);
+        }
+        jobs += 1;
+    };
     for step in &plan.steps {
-        let (exact, fast): (Vec<_>, Vec<_>) = match step {
+        // What is looked up or chooses experts stays exact.
+        match step {
             plan::Step::Embed { table, positions, .. } => {
-                (positions.iter().chain([table]).collect(), vec![])
+                job(true, positions.iter().chain([table]).map(|name| vec![name]).collect());
             }
             plan::Step::Qkv { parts, .. } => {
-                (vec![], parts.iter().map(|part| &part.weight).collect())
+                job(precise, parts.iter().map(|part| vec![&part.weight]).collect());
             }
-            plan::Step::Attention(_) | plan::Step::DeltaNet(_) => continue,
+            plan::Step::Attention(_) | plan::Step::DeltaNet(_) => {}
             plan::Step::GateUp { gate, up, .. } => {
-                (vec![], up.iter().chain([gate]).map(|part| &part.weight).collect())
+                job(precise, vec![[gate].into_iter().chain(up).map(|part| &part.weight).collect()]);
             }
             plan::Step::AddProjection { linear, .. }
-            | plan::Step::Logits { output: linear, .. } => (vec![], vec![&linear.weight]),
+            | plan::Step::Logits { output: linear, .. } => job(precise, vec![vec![&linear.weight]]),
             plan::Step::Experts(step) => {
-                let experts = step.routed.iter().chain(&step.shared);
-                (vec![&step.router], experts.flat_map(plan::Expert::matrices).collect())
+                let experts = step.routed.iter().chain(&step.shared).map(plan::Expert::matrices);
+                job(true, vec![vec![&step.router]]);
+                job(precise, experts.clone().map(|[gate, up, _]| vec![gate, up]).collect());
+                job(precise, experts.map(|[.., down]| vec![down]).collect());
             }
-        };
-        names.extend(exact.into_iter().map(|name| (name, false)));
-        names.extend(fast.into_iter().map(|name| (name, true)));
+        }
     }
-    names
+    sources
 }
 
 /// Makes steps' parts of their weights.
@@ -164,11 +179,10 @@ impl Model {
         let caches = plan.attentions().map(|step| Cache::new(step, capacity.pages));
         let states = plan.delta_nets().map(|step| States::new(step, capacity.states));
         let (caches, states) = (caches.collect::<Option<_>>()?, states.collect::<Option<_>>()?);
-        let names = matrix_names(plan);
-        let wanted =
-            Vec::from_iter(names.iter().map(|(&name, fast)| (&weights[name], precise || !fast)));
+        let (names, sources): (Vec<_>, Vec<_>) =
+            sources(plan, weights, precise).into_iter().unzip();
         let matrices =
-            names.into_keys().zip(Matrix::pack_all((simd, pool), &wanted, progress)?).collect();
+            names.into_iter().zip(Matrix::pack_all((simd, pool), &sources, progress)?).collect();
         Some(Self::lower(plan, &Loader { weights, matrices, progress }, caches, states))
     }
 

@@ -185,6 +185,11 @@ impl Pool {
         self.board.claimed.len()
     }
 
+    /// The thread whose share of so many `tasks` holds `task`.
+    pub fn owner(&self, task: usize, tasks: usize) -> usize {
+        task * self.threads() / tasks
+    }
+
     /// Calls `task` once with each index below `tasks`. A task's panic continues in the caller.
     pub fn for_each(&mut self, tasks: usize, task: impl Fn(&mut Scratch, usize) + Sync) {
         self.run(tasks, &|scratch, indices| indices.for_each(|index| task(scratch, index)));

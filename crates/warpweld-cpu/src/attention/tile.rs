@@ -80,7 +80,7 @@ impl<'a> Tile<'a> {
         match self {
             Self::F16(squares) => {
                 for (values, sums) in squares.iter().zip(sums) {
-                    dense::multiply(simd, &values[..count], weights, sums);
+                    dense::multiply(simd, ([&values[..count]], true), weights, sums);
                 }
             }
             Self::Q8(squares) => {
@@ -89,7 +89,7 @@ impl<'a> Tile<'a> {
                     for (scaled, &weights) in spare.iter_mut().zip(weights) {
                         *scaled = cast(simd.mul(scales, cast(weights)));
                     }
-                    dense::multiply(simd, &values.codes[..count], spare, sums);
+                    dense::multiply(simd, ([&values.codes[..count]], true), spare, sums);
                 }
             }
         }
@@ -118,7 +118,7 @@ pub fn store<S: Simd>(
             }
             CacheType::Q8 => {
                 let square: &mut Scaled = &mut cast_slice_mut(tile)[slab];
-                let scale = lanes::step(simd, &values, [127.0; 2]);
+                let scale = lanes::step(simd, &values, 127.0);
                 let codes = lanes::multiples(simd, &values, scale);
                 square.scales[slot] = f16::from_f32(scale);
                 place(side, &mut square.codes, slot, simd.narrow(codes));

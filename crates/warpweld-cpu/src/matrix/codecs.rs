@@ -11,6 +11,7 @@ use super::dense::{Dense, Element};
 use super::fixed::Fixed;
 use super::layout::Layout;
 use super::quantised::{self, Kernel, Quantised};
+use super::strip::Strip;
 #[cfg(target_arch = "x86_64")]
 use super::winograd;
 use crate::input::{Forms, Group};
@@ -24,7 +25,7 @@ trait Format {
 /// A [`Kernel`] that runs `$body` with the instruction set enabled.
 macro_rules! kernel {
     ($body:path, $simd:expr, $layout:expr) => {
-        Box::new(move |strip: &[u8], groups: &[Group], sums: &mut [_]| {
+        Box::new(move |strip: &Strip<&[u8]>, groups: &[Group], sums: &mut [_]| {
             $simd.vectorize(
                 #[inline(always)]
                 || $body(($simd, $layout), strip, groups, sums),
@@ -47,6 +48,10 @@ fn specialised<S: Simd, F: Format>(simd: S) -> (Forms, Kernel) {
     if let Some(paired) = simd.with_spare_adders().and_then(paired::<F>) {
         let headroom = u8::MAX >> (8 - F::LAYOUT.code_bits);
         return (Forms::groups(headroom), either(plain, winograd::FEWEST_TOKENS, paired));
+    }
+    #[cfg(target_arch = "x86_64")]
+    if simd.with_narrow_sums().is_some() && F::LAYOUT.code_bits == 8 {
+        return (Forms::SUMMABLE_GROUPS, plain);
     }
     (Forms::groups(0), plain)
 }

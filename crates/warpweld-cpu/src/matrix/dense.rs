@@ -8,14 +8,21 @@ use std::marker::PhantomData;
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut, must_cast as cast, pod_read_unaligned};
 use half::{bf16, f16};
 
+use super::strip::{STREAMS, Sizes, Strip};
 use super::transpose::transpose;
-use super::{Codec, prefetch_column};
+use super::{Codec, prefetch_after, prefetches};
 use crate::input::{Forms, Operand};
 use crate::lanes::{LANES, Lanes};
-use crate::simd::{Simd, for_tiles};
+use crate::simd::{Level, Simd, for_tiles};
 
 /// One slab of one strip, as `[column][row]`.
 pub type Square<E> = [[E; LANES]; LANES];
+
+/// A cell of a slab of weights: a quarter of its columns.
+type Quarter<E> = [[E; LANES]; LANES / STREAMS];
+
+/// The first columns of a square, in equal runs, and whether to fetch what lies after those.
+pub type Columns<'a, E, const RUNS: usize> = ([&'a [[E; LANES]]; RUNS], bool);
 
 /// What weights, keys or values are stored as.
 pub trait Element: Pod + Send + Sync {
@@ -69,9 +76,9 @@ pub fn read_slab<E: Element>(row: &[u8], slab: usize) -> [E; LANES] {
 }
 
 /// `sums[token] += Σ columns[c] · inputs[token][c]`, over at most 32 columns.
-pub fn multiply<S: Simd, E: Element>(
+pub fn multiply<S: Simd, E: Element, const RUNS: usize>(
     simd: S,
-    columns: &[[E; LANES]],
+    columns: Columns<E, RUNS>,
     inputs: &[Lanes],
     sums: &mut [Lanes],
 ) {
@@ -100,7 +107,7 @@ pub fn product<S: Simd, E: Element>(
             for_tiles!(S::FLOAT_TILE_TOKENS, (first, sums) => {
                 let mut registers = [simd.splat(0.0); _];
                 for (slab, square) in strip.iter().enumerate() {
-                    registers = tile(simd, square, &inputs[slab * tokens + first..], registers);
+                    registers = tile(simd, ([square], true), &inputs[slab * tokens + first..], registers);
                 }
                 store::<S, _>(registers, sums);
             });
@@ -125,21 +132,31 @@ fn store<S: Simd, const TOKENS: usize>(registers: [S::Floats; TOKENS], sums: &mu
 }
 
 #[inline(always)]
-fn tile<S: Simd, E: Element, const TOKENS: usize>(
+fn tile<S: Simd, E: Element, const RUNS: usize, const TOKENS: usize>(
     simd: S,
-    columns: &[[E; LANES]],
+    (runs, fetches): Columns<E, RUNS>,
     inputs: &[Lanes],
     mut sums: [S::Floats; TOKENS],
 ) -> [S::Floats; TOKENS] {
     let inputs = &inputs[..TOKENS];
-    for (index, column) in (0..LANES).zip(columns) {
-        prefetch_column::<S, TOKENS>(simd, cast_slice(column));
-        let column = E::widen(simd, column);
-        for token in 0..TOKENS {
-            sums[token] = simd.mul_add(column, simd.splat(inputs[token][index]), sums[token]);
+    for (run, columns) in runs.into_iter().enumerate() {
+        for (index, column) in (run * LANES / RUNS..LANES).zip(columns) {
+            if fetches {
+                prefetch_after(simd, cast_slice(column), Level::First);
+            }
+            let column = E::widen(simd, column);
+            for token in 0..TOKENS {
+                sums[token] = simd.mul_add(column, simd.splat(inputs[token][index]), sums[token]);
+            }
         }
     }
     sums
+}
+
+/// The columns of a slab of weights.
+#[inline(always)]
+fn columns<'a, E: Element>(strip: &Strip<&'a [u8]>, slab: usize) -> [&'a [[E; LANES]]; STREAMS] {
+    strip.slab::<Quarter<E>>(slab, STREAMS).0.map(<[_]>::as_flattened)
 }
 
 /// Weights that are floats of type `E`.
@@ -150,34 +167,32 @@ impl<S: Simd, E: Element> Codec for Dense<S, E> {
         Forms::FLOATS
     }
 
-    fn strip_bytes(&self, slabs: usize) -> usize {
-        slabs * size_of::<Square<E>>()
+    fn sizes(&self, slabs: usize) -> Sizes {
+        Sizes::new::<Quarter<E>>(0, STREAMS, slabs)
     }
 
-    fn pack(&self, rows: &[u8], row_bytes: usize, strip: &mut [u8]) {
+    fn pack(&self, rows: &[u8], row_bytes: usize, mut strip: Strip<&mut [u8]>) {
         self.0.vectorize(
             #[inline(always)]
             || {
                 let [mut stored, mut spare] = [Square::<E>::zeroed(); 2];
-                for (slab, square) in cast_slice_mut::<_, Square<E>>(strip).iter_mut().enumerate() {
+                for slab in 0..strip.slabs {
                     bytemuck::fill_zeroes(&mut stored[rows.len() / row_bytes..]);
                     for (stored, row) in stored.iter_mut().zip(rows.chunks_exact(row_bytes)) {
                         *stored = read_slab(row, slab);
                     }
-                    square.copy_from_slice(transpose(
-                        stored.as_flattened_mut(),
-                        spare.as_flattened_mut(),
-                    ));
+                    let square = transpose(stored.as_flattened_mut(), spare.as_flattened_mut());
+                    strip.slab_mut::<Quarter<E>>(slab, STREAMS).set(0, square.as_chunks().0);
                 }
             },
         );
     }
 
-    fn decode(&self, strip: &[u8], slab: usize, square: &mut Square<f32>) {
+    fn decode(&self, strip: &Strip<&[u8]>, slab: usize, square: &mut Square<f32>) {
         self.0.vectorize(
             #[inline(always)]
             || {
-                let stored = &cast_slice::<_, Square<E>>(strip)[slab];
+                let stored = columns::<E>(strip, slab).into_iter().flatten();
                 for (column, stored) in square.iter_mut().zip(stored) {
                     *column = cast(E::widen(self.0, stored));
                 }
@@ -185,10 +200,14 @@ impl<S: Simd, E: Element> Codec for Dense<S, E> {
         );
     }
 
-    fn multiply(&self, strip: &[u8], input: Operand, sums: &mut [Lanes]) {
-        let slabs = input.floats.chunks_exact(sums.len());
-        for (square, inputs) in cast_slice::<_, Square<E>>(strip).iter().zip(slabs) {
-            multiply(self.0, square, inputs, sums);
+    fn multiply(&self, strip: &Strip<&[u8]>, input: Operand, sums: &mut [Lanes]) {
+        for (slab, inputs) in (0..strip.slabs).zip(input.floats.chunks_exact(sums.len())) {
+            multiply(
+                self.0,
+                (columns::<E>(strip, slab), prefetches::<S>(sums.len())),
+                inputs,
+                sums,
+            );
         }
     }
 }

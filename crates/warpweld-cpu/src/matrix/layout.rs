@@ -7,8 +7,11 @@
 //! 2. the groups' multiples, end to end, in 32-bit *words* and perhaps half of one more;
 //! 3. each slab's codes, in as many words as a code has bits.
 //!
-//! Codes are cut into planes of 8, 4, 2 or 1 bits. One shift and one mask of a plane's word give
-//! its part of a *quad*: four neighbouring codes, one a byte, as a dot product takes them.
+//! The first two go in the strip's head.
+//!
+//! A *quad* is four neighbouring codes, one a byte, as a dot product takes them. Each byte of a word
+//! holds as many whole codes as fit, so most quads take one mask, and at most one shift. The bits that
+//! are left over in two or three words make up the rest.
 //! Every integer is stored unsigned, to be read less its field's zero.
 
 use std::ops::Range;
@@ -20,10 +23,17 @@ use crate::lanes::LANES;
 /// The quads in a slab.
 pub const QUADS: usize = LANES / 4;
 
+/// A cell of 32 bits a lane.
+pub type Word = [u32; LANES];
+
+/// The most pieces of a quad.
+pub const PIECES: usize = 3;
+
 /// Some of the bits of each code of a quad.
 #[derive(Clone, Copy)]
-pub struct Plane {
-    /// The lowest of these bits in the code.
+pub struct Piece {
+    pub bits: usize,
+    /// The lowest of them in the code.
     pub low_bit: usize,
     /// Their word, among the slab's.
     pub word: usize,
@@ -109,10 +119,10 @@ impl Layout {
         layout
     }
 
-    /// The bytes in a packed block.
+    /// The bytes that a block has in its strip's head.
     #[inline(always)]
-    pub const fn block_bytes(&self) -> usize {
-        LANES * self.format.bytes
+    pub const fn head_bytes(&self) -> usize {
+        LANES * self.codes_offset
     }
 
     /// The offsets that each cell covers.
@@ -138,12 +148,26 @@ impl Layout {
         group * (scale + minimum) + factor * scale
     }
 
-    /// The plane of `bits` bits of a quad, if codes have one. Wider planes hold lower bits.
+    /// One of a quad's pieces, if it has so many.
     #[inline(always)]
-    pub const fn plane(&self, quad: usize, bits: usize) -> Option<Plane> {
+    pub const fn piece(&self, quad: usize, index: usize) -> Option<Piece> {
         let width = self.format.codes.width;
-        let low_bit = width & !(2 * bits - 1);
-        let plane = Plane { low_bit, word: low_bit + quad * bits / 8, shift: quad * bits % 8 };
-        if width & bits == 0 { None } else { Some(plane) }
+        let (whole, spare) = (8 / width, 8 % width);
+        if quad < whole * width {
+            let piece =
+                Piece { bits: width, low_bit: 0, word: quad / whole, shift: quad % whole * width };
+            return if index == 0 { Some(piece) } else { None };
+        }
+        // Counting along the spare bits of all the words:
+        let start = (quad - whole * width) * width;
+        let word = start / spare + index;
+        let first = if index == 0 { start } else { word * spare };
+        let low_bit = first - start;
+        if low_bit >= width {
+            return None;
+        }
+        let (room, wanted) = (spare - first % spare, width - low_bit);
+        let bits = if room < wanted { room } else { wanted };
+        Some(Piece { bits, low_bit, word, shift: 8 - room })
     }
 }

@@ -7,6 +7,7 @@ mod fixed;
 mod layout;
 mod quantised;
 mod repack;
+mod strip;
 mod transpose;
 #[cfg(target_arch = "x86_64")]
 mod winograd;
@@ -19,14 +20,16 @@ use warpweld_core::{Progress, Weight, WeightType, mapping};
 
 use self::codecs::codec;
 use self::dense::Square;
+pub use self::strip::Turn;
+use self::strip::{Place, Sizes, Strip};
 use crate::input::{Forms, Operand};
 use crate::lanes::{LANES, Lanes, slabs};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Disjoint};
 use crate::pool::Pool;
 use crate::simd::{Level, Simd};
 
 const CACHE_LINE_BYTES: usize = 64;
-/// How far ahead of a product its weights are fetched.
+/// How far ahead of a product each stream of its weights is fetched.
 const PREFETCH_BYTES: usize = 4096;
 
 /// About how much of a file is packed before its pages are given up.
@@ -37,32 +40,30 @@ trait Codec: Send + Sync {
     /// The form of input that [`multiply`](Self::multiply) reads.
     fn form(&self) -> Forms;
 
-    /// The bytes in a packed strip of so many slabs.
-    fn strip_bytes(&self, slabs: usize) -> usize;
+    /// The sizes in a packed strip of so many slabs.
+    fn sizes(&self, slabs: usize) -> Sizes;
 
     /// Packs up to 32 rows, as a file stores them, into a zeroed strip.
-    fn pack(&self, rows: &[u8], row_bytes: usize, strip: &mut [u8]);
+    fn pack(&self, rows: &[u8], row_bytes: usize, strip: Strip<&mut [u8]>);
 
     /// The values of one slab of a strip.
-    fn decode(&self, strip: &[u8], slab: usize, square: &mut Square<f32>);
+    fn decode(&self, strip: &Strip<&[u8]>, slab: usize, square: &mut Square<f32>);
 
     /// Turns each token's `sums` from zeros into the strip's product with that token of `input`.
-    fn multiply(&self, strip: &[u8], input: Operand, sums: &mut [Lanes]);
+    fn multiply(&self, strip: &Strip<&[u8]>, input: Operand, sums: &mut [Lanes]);
 }
 
-/// Fetches what a product will read some time after the `bytes` bytes at `start`.
+/// Whether a product of so many tokens gains from fetching a strip's slabs ahead.
 #[inline(always)]
-fn prefetch_after<S: Simd>(simd: S, start: *const u8, bytes: usize, level: Level) {
-    for line in 0..bytes.div_ceil(CACHE_LINE_BYTES) {
-        simd.prefetch(start.wrapping_add(PREFETCH_BYTES + line * CACHE_LINE_BYTES), level);
-    }
+fn prefetches<S: Simd>(tokens: usize) -> bool {
+    tokens > 1 || S::PREFETCHES_FOR_ONE_TOKEN
 }
 
-/// The same for a tile of `TOKENS` tokens that reads one `column` of unquantised weights at a time.
+/// Fetches what a product will read some time after `bytes`.
 #[inline(always)]
-fn prefetch_column<S: Simd, const TOKENS: usize>(simd: S, column: &[u8]) {
-    if TOKENS > 1 || S::PREFETCHES_FOR_ONE_TOKEN {
-        prefetch_after(simd, column.as_ptr(), column.len(), Level::First);
+fn prefetch_after<S: Simd>(simd: S, bytes: &[u8], level: Level) {
+    for line in 0..bytes.len().div_ceil(CACHE_LINE_BYTES) {
+        simd.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * CACHE_LINE_BYTES), level);
     }
 }
 
@@ -72,58 +73,54 @@ fn prefetch_column<S: Simd, const TOKENS: usize>(simd: S, column: &[u8]) {
 pub struct Matrix {
     codec: Arc<dyn Codec>,
     memory: Arc<Buffer<u8>>,
-    start: usize,
-    strip_bytes: usize,
+    place: Arc<Place>,
     pub strips: usize,
     pub slabs: usize,
 }
 
+/// A weight to be packed.
+pub struct Source<'a> {
+    pub weight: &'a Weight,
+    /// Whether its products must take floats.
+    pub precise: bool,
+    pub turn: Turn,
+}
+
+impl<'a> Source<'a> {
+    /// A weight whose strips are all the tasks of job number `job`.
+    pub fn alone(weight: &'a Weight, precise: bool, job: usize) -> Self {
+        Self { weight, precise, turn: Turn { job, first_task: 0, tasks: slabs(weight.rows()) } }
+    }
+}
+
 impl Matrix {
-    /// Packs weights into one buffer, unless there is no room. Each comes with whether its products
-    /// must be precise, and so take floats.
+    /// Packs weights into one buffer, unless there is no room.
     pub fn pack_all<S: Simd>(
         (simd, pool): (S, &mut Pool),
-        weights: &[(&Weight, bool)],
+        sources: &[Source],
         progress: Progress,
     ) -> Option<Vec<Self>> {
-        let (mut end, mut codecs) = (0, BTreeMap::new());
-        let place = |&(weight, precise): &(&Weight, bool)| {
+        let (mut known, mut codecs, mut shapes) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for &Source { weight, precise, turn } in sources {
             let new = || codec(simd, weight.ty(), precise);
-            let codec = codecs.entry((weight.ty(), precise)).or_insert_with(new).clone();
-            let (start, strip_bytes) = (end, codec.strip_bytes(slabs(weight.columns())));
-            end += slabs(weight.rows()) * strip_bytes;
-            (codec, start..end, strip_bytes)
-        };
-        let places: Vec<_> = weights.iter().map(place).collect();
-        let mut memory = Buffer::new(&[end])?.with_huge_pages();
-        for ((weight, _), (codec, bytes, strip_bytes)) in weights.iter().zip(&places) {
-            let (source_bytes, strips) =
-                (LANES * weight.row_bytes(), RELEASE_BYTES.div_ceil(*strip_bytes));
-            let pieces = memory[bytes.clone()].chunks_mut(strips * strip_bytes);
-            for (packed, stored) in pieces.zip(weight.bytes().chunks(strips * source_bytes)) {
-                let sources: Vec<_> = stored.chunks(source_bytes).collect();
-                pool.for_chunks(packed, *strip_bytes, |_, index, strip| {
-                    // Packing hops from row to row, which memory serves far slower than one sweep.
-                    hint::black_box(
-                        sources[index].iter().step_by(CACHE_LINE_BYTES).fold(0, |a, b| a ^ b),
-                    );
-                    codec.pack(sources[index], weight.row_bytes(), strip);
-                });
-                mapping::release(stored);
-                progress(stored.len() as u64);
-            }
+            let codec = known.entry((weight.ty(), precise)).or_insert_with(new);
+            shapes.push((slabs(weight.rows()), codec.sizes(slabs(weight.columns())), turn));
+            codecs.push(codec.clone());
+        }
+        let (places, bytes) = Place::all(pool, &shapes);
+        let mut memory = Buffer::new(&[bytes])?.with_huge_pages();
+        for ((source, codec), place) in sources.iter().zip(&codecs).zip(&places) {
+            pack(pool, source.weight, (&**codec, place), &mut memory, progress);
         }
         let memory = Arc::new(memory);
-        let matrices =
-            weights.iter().zip(places).map(|((weight, _), (codec, bytes, strip_bytes))| Self {
-                codec,
-                memory: memory.clone(),
-                start: bytes.start,
-                strip_bytes,
-                strips: slabs(weight.rows()),
-                slabs: slabs(weight.columns()),
-            });
-        Some(matrices.collect())
+        let matrix = |((codec, place), (strips, Sizes { slabs, .. }, _))| Self {
+            codec,
+            memory: memory.clone(),
+            place: Arc::new(place),
+            strips,
+            slabs,
+        };
+        Some(codecs.into_iter().zip(places).zip(shapes).map(matrix).collect())
     }
 
     /// The same matrix of type `ty`, whose products take floats. Floats must be packed so already.
@@ -139,19 +136,44 @@ impl Matrix {
     /// Sets each token's `sums` to one strip's product with that token of `input`.
     pub fn multiply(&self, strip: usize, input: Operand, sums: &mut [Lanes]) {
         sums.fill([0.0; LANES]);
-        self.codec.multiply(self.strip(strip), input, sums);
+        self.codec.multiply(&self.strip(strip), input, sums);
     }
 
     /// Sets `values` to one slab of each of `rows`.
     pub fn look_up(&self, slab: usize, rows: &[u32], values: &mut [Lanes]) {
         let mut square = [[0.0; LANES]; LANES];
         for (&row, values) in rows.iter().zip(values) {
-            self.codec.decode(self.strip(row as usize / LANES), slab, &mut square);
+            self.codec.decode(&self.strip(row as usize / LANES), slab, &mut square);
             *values = std::array::from_fn(|column| square[column][row as usize % LANES]);
         }
     }
 
-    fn strip(&self, index: usize) -> &[u8] {
-        &self.memory[self.start + index * self.strip_bytes..][..self.strip_bytes]
+    fn strip(&self, index: usize) -> Strip<&[u8]> {
+        let memory = &**self.memory;
+        self.place.strip(index, |range| &memory[range])
+    }
+}
+
+/// Packs `weight` into its place in `memory`, and gives up its file's pages on the way.
+fn pack(
+    pool: &mut Pool,
+    weight: &Weight,
+    (codec, place): (&dyn Codec, &Place),
+    memory: &mut [u8],
+    progress: Progress,
+) {
+    let (memory, source_bytes) = (Disjoint::new(memory), LANES * weight.row_bytes());
+    let strips = RELEASE_BYTES.div_ceil(source_bytes);
+    for (piece, stored) in weight.bytes().chunks(strips * source_bytes).enumerate() {
+        let sources: Vec<_> = stored.chunks(source_bytes).collect();
+        pool.for_each(sources.len(), |_, index| {
+            // Packing hops from row to row, which memory serves far slower than one sweep.
+            hint::black_box(sources[index].iter().step_by(CACHE_LINE_BYTES).fold(0, |a, b| a ^ b));
+            // SAFETY: the strip is this task's alone.
+            let strip = place.strip(piece * strips + index, |range| unsafe { memory.part(range) });
+            codec.pack(sources[index], weight.row_bytes(), strip);
+        });
+        mapping::release(stored);
+        progress(stored.len() as u64);
     }
 }

@@ -8,11 +8,12 @@ use std::ptr;
 
 use bytemuck::must_cast as cast;
 
-use super::block::{Block, Slab};
+use super::block::{Packed, Slab};
 use super::dense::{self, Square};
-use super::layout::{Layout, QUADS};
+use super::layout::{Layout, QUADS, Word};
 use super::repack::Repacker;
-use super::{Codec, prefetch_after};
+use super::strip::{Sizes, Strip};
+use super::{Codec, prefetches};
 use crate::input::{Forms, Group, Operand};
 use crate::lanes::{LANES, Lanes};
 use crate::simd::{Level, Simd};
@@ -21,30 +22,27 @@ use crate::simd::{Level, Simd};
 const PREFETCH_GROUPS: usize = 16;
 
 /// Adds a strip's product with each token's groups to that token's sums.
-pub type Kernel = Box<dyn Fn(&[u8], &[Group], &mut [Lanes]) + Send + Sync>;
+pub type Kernel = Box<dyn Fn(&Strip<&[u8]>, &[Group], &mut [Lanes]) + Send + Sync>;
 
 /// Calls `meet`, which must be `#[inline(always)]`, with each slab, the groups that it multiplies,
 /// and `sums`.
 #[inline(always)]
 pub fn for_slabs<S: Simd>(
-    (simd, layout): (S, &Layout),
-    strip: &[u8],
+    format @ (_, layout): (S, &Layout),
+    strip: &Strip<&[u8]>,
     mut rest: &[Group],
     sums: &mut [Lanes],
-    meet: impl Fn(&Slab<S>, &[Group], &mut [Lanes]),
+    meet: impl Fn(&Packed<S>, &[Group], &mut [Lanes]),
 ) {
-    let slab_bytes = layout.block_bytes() / layout.slabs;
-    for bytes in strip.chunks_exact(layout.block_bytes()) {
+    for block in 0..strip.slabs / layout.slabs {
         for index in 0..layout.slabs {
-            prefetch_after(
-                simd,
-                bytes.as_ptr().wrapping_add(index * slab_bytes),
-                slab_bytes,
-                Level::Second,
-            );
+            let slab = Packed::new(format, strip, block, index);
+            if prefetches::<S>(sums.len()) {
+                slab.prefetch();
+            }
             let inputs;
             (inputs, rest) = rest.split_at(sums.len());
-            meet(&Block { simd, layout, bytes }.unpack(index), inputs, sums);
+            meet(&slab, inputs, sums);
         }
     }
 }
@@ -53,7 +51,7 @@ pub fn for_slabs<S: Simd>(
 #[inline(always)]
 pub fn accumulate<S: Simd>(
     (simd, layout): (S, &Layout),
-    slab: &Slab<S>,
+    slab: &impl Slab<S>,
     dots: [S::Words; 2],
     input: &Group,
     sum: &mut Lanes,
@@ -61,21 +59,23 @@ pub fn accumulate<S: Simd>(
     simd.prefetch(ptr::from_ref(input).wrapping_add(PREFETCH_GROUPS).cast(), Level::First);
     let (scale, mut total) = (simd.splat(input.scale), cast(*sum));
     let (first, has_minimum) = (simd.to_floats(dots[0]), layout.format.minimum.is_some());
+    let [first_scale, first_minimum] = slab.factors(0);
     if layout.slab_groups == 1 {
         // The dot product comes last, so as little as may be waits for it.
         if has_minimum {
-            total = simd.mul_add(slab.minima[0], simd.splat(input.negated_total), total);
+            total = simd.mul_add(first_minimum, simd.splat(input.negated_total), total);
         }
-        *sum = cast(simd.mul_add(first, simd.mul(slab.scales[0], scale), total));
+        *sum = cast(simd.mul_add(first, simd.mul(first_scale, scale), total));
     } else {
-        let mut product = simd.mul(first, slab.scales[0]);
+        let [second_scale, second_minimum] = slab.factors(1);
+        let mut product = simd.mul(first, first_scale);
         if has_minimum {
             let [_, first, second] = input.negated_sums;
-            product = simd.mul_add(slab.minima[0], simd.to_floats(simd.splat_word(first)), product);
+            product = simd.mul_add(first_minimum, simd.to_floats(simd.splat_word(first)), product);
             product =
-                simd.mul_add(slab.minima[1], simd.to_floats(simd.splat_word(second)), product);
+                simd.mul_add(second_minimum, simd.to_floats(simd.splat_word(second)), product);
         }
-        product = simd.mul_add(simd.to_floats(dots[1]), slab.scales[1], product);
+        product = simd.mul_add(simd.to_floats(dots[1]), second_scale, product);
         *sum = cast(simd.mul_add(product, scale, total));
     }
 }
@@ -84,7 +84,7 @@ pub fn accumulate<S: Simd>(
 #[inline(always)]
 fn dot<S: Simd, const TOKENS: usize, const GROUPS: usize>(
     (simd, layout): (S, &Layout),
-    slab: &Slab<S>,
+    slab: &impl Slab<S>,
     group: usize,
     inputs: &[Group; TOKENS],
 ) -> [S::Words; TOKENS] {
@@ -102,8 +102,13 @@ fn dot<S: Simd, const TOKENS: usize, const GROUPS: usize>(
         for (sums, input) in sums.iter_mut().zip(inputs) {
             *sums = cast(input.starts[Group::part(group, GROUPS)]);
         }
-        let weights = bytemuck::cast_slice(&slab.quads[quads]);
-        return bytemuck::cast(avx2.dot_centred(weights, layout.zero as i16, codes, sums));
+        return bytemuck::cast(avx2.dot_centred(
+            #[inline(always)]
+            |index| bytemuck::cast(slab.quad(quads.start + index)),
+            layout.zero as i16,
+            codes,
+            sums,
+        ));
     }
     for (token, input) in inputs.iter().enumerate() {
         if let Some(bits) = layout.zero.checked_ilog2() {
@@ -111,7 +116,13 @@ fn dot<S: Simd, const TOKENS: usize, const GROUPS: usize>(
             dots[token] = simd.shift_left(total, bits as usize);
         }
     }
-    simd.dot(&mut dots, &slab.quads[quads], layout.code_bits, codes);
+    simd.dot(
+        &mut dots,
+        #[inline(always)]
+        |index| slab.quad(quads.start + index),
+        layout.code_bits,
+        codes,
+    );
     dots
 }
 
@@ -119,7 +130,7 @@ fn dot<S: Simd, const TOKENS: usize, const GROUPS: usize>(
 #[inline(always)]
 fn tiles<'a, S: Simd, const TOKENS: usize>(
     format @ (_, layout): (S, &Layout),
-    slab: &Slab<S>,
+    slab: &impl Slab<S>,
     (inputs, sums): (&'a [Group], &'a mut [Lanes]),
 ) -> (&'a [Group], &'a mut [Lanes]) {
     let (inputs, sums) = (inputs.as_chunks::<TOKENS>(), sums.as_chunks_mut::<TOKENS>());
@@ -140,7 +151,12 @@ fn tiles<'a, S: Simd, const TOKENS: usize>(
 
 /// The body of a [`Kernel`].
 #[inline(always)]
-pub fn multiply<S: Simd>(format: (S, &Layout), strip: &[u8], groups: &[Group], sums: &mut [Lanes]) {
+pub fn multiply<S: Simd>(
+    format: (S, &Layout),
+    strip: &Strip<&[u8]>,
+    groups: &[Group],
+    sums: &mut [Lanes],
+) {
     for_slabs(
         format,
         strip,
@@ -148,7 +164,7 @@ pub fn multiply<S: Simd>(format: (S, &Layout), strip: &[u8], groups: &[Group], s
         sums,
         #[inline(always)]
         |slab, inputs, sums| {
-            let mut rest = (inputs, sums);
+            let (slab, mut rest) = (&slab.unpack(), (inputs, sums));
             if const { S::INTEGER_TILE_TOKENS == 2 } {
                 rest = tiles::<S, 2>(format, slab, rest);
             }
@@ -161,7 +177,7 @@ pub fn multiply<S: Simd>(format: (S, &Layout), strip: &[u8], groups: &[Group], s
 #[inline(always)]
 pub fn multiply_one<S: Simd>(
     format: (S, &Layout),
-    strip: &[u8],
+    strip: &Strip<&[u8]>,
     groups: &[Group],
     sums: &mut [Lanes],
 ) {
@@ -197,49 +213,50 @@ impl<S: Simd> Codec for Quantised<S> {
         self.kernel.as_ref().map_or(Forms::FLOATS, |(form, _)| *form)
     }
 
-    fn strip_bytes(&self, slabs: usize) -> usize {
-        slabs / self.layout.slabs * self.layout.block_bytes()
+    fn sizes(&self, slabs: usize) -> Sizes {
+        let head_bytes = slabs / self.layout.slabs * self.layout.head_bytes();
+        Sizes::new::<Word>(head_bytes, self.layout.format.codes.width, slabs)
     }
 
-    fn pack(&self, rows: &[u8], row_bytes: usize, strip: &mut [u8]) {
+    fn pack(&self, rows: &[u8], row_bytes: usize, strip: Strip<&mut [u8]>) {
         self.simd.vectorize(
             #[inline(always)]
             || self.repacker.pack(self.simd, rows, row_bytes, strip),
         );
     }
 
-    fn decode(&self, strip: &[u8], slab: usize, square: &mut Square<f32>) {
+    fn decode(&self, strip: &Strip<&[u8]>, slab: usize, square: &mut Square<f32>) {
         let (simd, layout) = (self.simd, &self.layout);
-        let bytes = &strip[slab / layout.slabs * layout.block_bytes()..];
         simd.vectorize(
             #[inline(always)]
             || {
-                let Slab { quads, scales, minima } =
-                    Block { simd, layout, bytes }.unpack(slab % layout.slabs);
+                let (block, index) = (slab / layout.slabs, slab % layout.slabs);
+                let slab = Packed::new((simd, layout), strip, block, index).unpack();
                 for (index, columns) in square.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-                    let group = index * layout.slab_groups / QUADS;
-                    let offset = simd.mul(minima[group], simd.splat(-1.0));
+                    let [scale, minimum] = slab.factors(index * layout.slab_groups / QUADS);
+                    let offset = simd.mul(minimum, simd.splat(-1.0));
                     for (byte, column) in columns.iter_mut().enumerate() {
-                        let stored = simd
-                            .and(simd.shift_right(quads[index], 8 * byte), simd.splat_word(0xff));
+                        let stored = simd.and(
+                            simd.shift_right(slab.quad(index), 8 * byte),
+                            simd.splat_word(0xff),
+                        );
                         let code =
                             simd.to_floats(simd.add_words(stored, simd.splat_word(-layout.zero)));
-                        *column = cast(simd.mul_add(code, scales[group], offset));
+                        *column = cast(simd.mul_add(code, scale, offset));
                     }
                 }
             },
         );
     }
 
-    fn multiply(&self, strip: &[u8], input: Operand, sums: &mut [Lanes]) {
+    fn multiply(&self, strip: &Strip<&[u8]>, input: Operand, sums: &mut [Lanes]) {
         if let Some((_, kernel)) = &self.kernel {
             return kernel(strip, input.groups, sums);
         }
-        let slabs = strip.len() / self.layout.block_bytes() * self.layout.slabs;
         let mut square = [[0.0; LANES]; LANES];
-        for (slab, inputs) in (0..slabs).zip(input.floats.chunks_exact(sums.len())) {
+        for (slab, inputs) in (0..strip.slabs).zip(input.floats.chunks_exact(sums.len())) {
             self.decode(strip, slab, &mut square);
-            dense::multiply(self.simd, &square, inputs, sums);
+            dense::multiply(self.simd, ([&square], false), inputs, sums);
         }
     }
 }

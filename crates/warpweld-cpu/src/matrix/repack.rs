@@ -9,7 +9,8 @@ use std::ops::Range;
 use bytemuck::{bytes_of, cast_slice_mut, from_bytes_mut, must_cast as cast};
 use warpweld_core::block::{Coding, Field};
 
-use super::layout::{Layout, QUADS};
+use super::layout::{Layout, PIECES, QUADS, Word};
+use super::strip::Strip;
 use super::transpose::transpose;
 use crate::lanes::LANES;
 use crate::simd::Simd;
@@ -30,7 +31,7 @@ struct Recipe {
 }
 
 pub struct Repacker {
-    block_bytes: usize,
+    layout: Layout,
     recipes: Vec<Recipe>,
 }
 
@@ -52,12 +53,11 @@ fn sources(layout: &Layout) -> Vec<(usize, bool)> {
         }
     }
     for index in 0..format.values {
-        for bits in [8, 4, 2, 1] {
-            let Some(plane) = layout.plane(index / 4 % QUADS, bits) else { continue };
+        for piece in (0..PIECES).filter_map(|piece| layout.piece(index / 4 % QUADS, piece)) {
             let first =
-                8 * (layout.slab_offset(index / LANES) + 4 * plane.word + index % 4) + plane.shift;
-            (0..bits)
-                .for_each(|i| sources[first + i] = source(&format.codes, index, plane.low_bit + i));
+                8 * (layout.slab_offset(index / LANES) + 4 * piece.word + index % 4) + piece.shift;
+            (0..piece.bits)
+                .for_each(|i| sources[first + i] = source(&format.codes, index, piece.low_bit + i));
         }
     }
     sources
@@ -81,19 +81,23 @@ impl Repacker {
             });
             Recipe { offsets, moves: moves.collect(), signs }
         };
-        Self {
-            block_bytes: layout.format.bytes,
-            recipes: layout.cells().into_iter().map(recipe).collect(),
-        }
+        Self { layout: *layout, recipes: layout.cells().into_iter().map(recipe).collect() }
     }
 
     /// Packs up to 32 rows. The rest are packed as if their bytes were zero, so their values are.
     #[inline(always)]
-    pub fn pack<S: Simd>(&self, simd: S, rows: &[u8], row_bytes: usize, strip: &mut [u8]) {
-        let block_bytes = self.block_bytes;
+    pub fn pack<S: Simd>(
+        &self,
+        simd: S,
+        rows: &[u8],
+        row_bytes: usize,
+        mut strip: Strip<&mut [u8]>,
+    ) {
+        let Layout { slabs, codes_offset, format, .. } = self.layout;
+        let (block_bytes, width) = (format.bytes, format.codes.width);
         let block_words = block_bytes.div_ceil(4);
         let [mut blocks, mut spare] = [(); 2].map(|()| vec![0u32; LANES * block_words]);
-        for (index, packed) in strip.chunks_exact_mut(LANES * block_bytes).enumerate() {
+        for index in 0..strip.slabs / slabs {
             blocks[rows.len() / row_bytes * block_words..].fill(0);
             for (words, row) in
                 blocks.chunks_exact_mut(block_words).zip(rows.chunks_exact(row_bytes))
@@ -112,8 +116,14 @@ impl Repacker {
                     );
                     words = simd.xor(words, simd.and(moved, simd.splat_word(mask as i32)));
                 }
-                let words: [u32; LANES] = cast(words);
-                let cell = &mut packed[LANES * offsets.start..LANES * offsets.end];
+                let words: Word = cast(words);
+                if let Some(word) = offsets.start.checked_sub(codes_offset).map(|offset| offset / 4)
+                {
+                    strip.slab_mut(index * slabs + word / width, width).set(word % width, &[words]);
+                    continue;
+                }
+                let head = &mut strip.head[index * self.layout.head_bytes()..];
+                let cell = &mut head[LANES * offsets.start..LANES * offsets.end];
                 match offsets.len() {
                     1 => cell.copy_from_slice(&words.map(|word| word as u8)),
                     2 => cell.copy_from_slice(bytes_of(&words.map(|word| word as u16))),

@@ -15,6 +15,7 @@ use bytemuck::must_cast as cast;
 
 use super::layout::{Layout, QUADS};
 use super::quantised::{accumulate, for_slabs};
+use super::strip::Strip;
 use crate::input::{Group, PAIRED_QUADS};
 use crate::lanes::Lanes;
 use crate::simd::{Avx512, Simd};
@@ -33,7 +34,7 @@ pub const fn suits(layout: &Layout) -> bool {
 #[inline(always)]
 pub fn multiply(
     format @ (simd, layout): (Avx512, &Layout),
-    strip: &[u8],
+    strip: &Strip<&[u8]>,
     groups: &[Group],
     sums: &mut [Lanes],
 ) {
@@ -44,6 +45,7 @@ pub fn multiply(
         sums,
         #[inline(always)]
         |slab, inputs, sums| {
+            let slab = &slab.unpack();
             let (mut quads, mut own) = (slab.quads, simd.splat_word(0));
             for (index, quad) in quads.iter_mut().enumerate() {
                 if !(HALF..HALF + PAIRED_QUADS).contains(&index) {

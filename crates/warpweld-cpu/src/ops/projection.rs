@@ -8,7 +8,7 @@ use super::view::{View, index};
 use super::{Worker, for_each};
 use crate::input::Input;
 use crate::lanes::{self, LANES, Lanes, slabs};
-use crate::matrix::Matrix;
+use crate::matrix::{Matrix, Source};
 use crate::memory::exhausted;
 use crate::norm::Norm;
 use crate::pass::PASS_TOKENS;
@@ -32,8 +32,9 @@ impl<S: Simd> Worker<S> {
     pub fn pack(&mut self, weights: &[Weight]) -> Result<Vec<Opaque>> {
         // An op's floats are its caller's numbers, and are not rounded again.
         let is_precise = |weight: &Weight| self.precise || weight.ty().block_values() == 1;
-        let wanted: Vec<_> = weights.iter().map(|weight| (weight, is_precise(weight))).collect();
-        let packed = Matrix::pack_all((self.simd, &mut self.pool), &wanted, &|_| ());
+        let source = |(job, weight)| Source::alone(weight, is_precise(weight), job);
+        let sources = Vec::from_iter(weights.iter().enumerate().map(source));
+        let packed = Matrix::pack_all((self.simd, &mut self.pool), &sources, &|_| ());
         let bytes = || weights.iter().map(|weight| weight.bytes().len() as u64).sum();
         let both = |(usual, weight): (Matrix, &Weight)| {
             Box::new(Packed { precise: usual.precise(self.simd, weight.ty()), usual }) as Opaque

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use bytemuck::{cast_ref, must_cast as cast};
 use half::{bf16, f16};
 
-use super::{Level, Simd, by_parts, unrolled};
+use super::{Level, Simd, by_parts, for_quads};
 use crate::lanes::LANES;
 
 type Floats = [__m256; 4];
@@ -26,6 +26,43 @@ impl Avx2 {
         present.then_some(Self(()))
     }
 
+    /// Each lane's magnitude, or that of its sum with the other lane of its pair if that is larger.
+    #[inline(always)]
+    pub fn neighbour_bounds(self, mut values: Floats) -> Floats {
+        for part in &mut values {
+            // SAFETY: `self` proves that AVX2 is present.
+            *part = unsafe {
+                let sums = _mm256_add_ps(*part, _mm256_permute_ps::<0b10_11_00_01>(*part));
+                let sign = _mm256_set1_ps(-0.0);
+                // A NaN among the sums wins, as the second operand.
+                _mm256_max_ps(_mm256_andnot_ps(sign, *part), _mm256_andnot_ps(sign, sums))
+            };
+        }
+        values
+    }
+
+    /// Minus the sums of all of `codes`, of their first half and of their second. Each comes again in
+    /// two parts, as [`dot_centred`](Self::dot_centred) takes it.
+    #[inline(always)]
+    pub fn negated_sums(self, codes: [i8; LANES]) -> ([i32; 3], [[i16; 2]; 3]) {
+        // SAFETY: `self` proves that AVX2 is present.
+        unsafe {
+            let pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), cast(codes));
+            let (first, second) =
+                (_mm256_castsi256_si128(pairs), _mm256_extracti128_si256::<1>(pairs));
+            // The first half's sums are in the even words, and the second's in the odd ones.
+            let twos =
+                _mm_add_epi16(_mm_unpacklo_epi32(first, second), _mm_unpackhi_epi32(first, second));
+            let halves = _mm_add_epi16(twos, _mm_shuffle_epi32::<0b01_00_11_10>(twos));
+            let whole = _mm_add_epi16(halves, _mm_shuffle_epi32::<0b01>(halves));
+            let sums = _mm_blend_epi32::<1>(_mm_slli_si128::<4>(halves), whole);
+            let parts = _mm_sub_epi16(_mm_setzero_si128(), sums);
+            let ([a, b, c, _], [d, e, f, _]): ([_; 4], [_; 4]) =
+                (cast(_mm_madd_epi16(parts, _mm_set1_epi16(1))), cast(parts));
+            ([a, b, c], [d, e, f])
+        }
+    }
+
     /// [`Simd::dot`] from nothing, of codes less their `zero`, which is half their range. The sum of
     /// each 16 bits must fit in them, but may wrap on its way there, so it is widened only once.
     ///
@@ -33,7 +70,7 @@ impl Avx2 {
     #[inline(always)]
     pub fn dot_centred<const TOKENS: usize>(
         self,
-        codes: &[Words],
+        codes: impl Fn(usize) -> Words,
         zero: i16,
         inputs: [&[[i8; 4]]; TOKENS],
         negated_sums: [[i16; 2]; TOKENS],
@@ -45,13 +82,11 @@ impl Avx2 {
                 _mm256_mullo_epi16(_mm256_set1_epi32(cast(negated)), _mm256_set1_epi16(zero))
             }; 4];
         }
-        unrolled!(i in [0 1 2 3 4 5 6 7] => {
-            if let Some(quads) = codes.get(i) {
-                self.add_products(&mut sums, false, quads, inputs, i);
-            }
+        for_quads!(i in inputs => {
+            self.add_products(&mut sums, false, &codes(i), inputs, i);
         });
         for sums in &mut sums {
-            *sums = self.widen_sums(*sums, 1);
+            *sums = self.widen_sums(*sums);
         }
         sums
     }
@@ -79,42 +114,23 @@ impl Avx2 {
         }
     }
 
-    /// `factor` times the total of each lane's two 16-bit sums.
     #[inline(always)]
-    fn widen_sums(self, mut sums: Words, factor: i16) -> Words {
-        for part in &mut sums {
+    fn add_in_order(self, mut sums: Words, terms: Words) -> Words {
+        for (sums, terms) in sums.iter_mut().zip(terms) {
             // SAFETY: `self` proves that AVX2 is present.
-            *part = unsafe { _mm256_madd_epi16(*part, _mm256_set1_epi16(factor)) };
+            *sums = unsafe { add_32(*sums, terms) };
         }
         sums
     }
 
-    /// [`Simd::dot`] over the `bits` bits of each code that start at `shift`.
-    ///
-    /// Products are summed in 16 bits for as long as they cannot overflow, and only then widened.
+    /// The total of each lane's two 16-bit sums.
     #[inline(always)]
-    fn dot_bits<const TOKENS: usize>(
-        self,
-        sums: &mut [Words; TOKENS],
-        codes: &[Words],
-        [shift, bits]: [usize; 2],
-        whole: bool,
-        inputs: [&[[i8; 4]]; TOKENS],
-    ) {
-        let largest = (1 << bits) - 1;
-        let run = i16::MAX as usize / (2 * largest * 127);
-        let mask = self.splat_word(cast([largest as u8; 4]));
-        let mut narrow = [self.splat_word(0); TOKENS];
-        unrolled!(i in [0 1 2 3 4 5 6 7] => {
-            let Some(&quads) = codes.get(i) else { return };
-            let quads = if whole { quads } else { self.and(self.shift_right(quads, shift), mask) };
-            self.add_products(&mut narrow, i.is_multiple_of(run), &quads, inputs, i);
-            if (i + 1).is_multiple_of(run) || i + 1 == codes.len() {
-                for token in 0..TOKENS {
-                    sums[token] = self.add_words(sums[token], self.widen_sums(narrow[token], 1 << shift));
-                }
-            }
-        });
+    fn widen_sums(self, mut sums: Words) -> Words {
+        for part in &mut sums {
+            // SAFETY: `self` proves that AVX2 is present.
+            *part = unsafe { _mm256_madd_epi16(*part, _mm256_set1_epi16(1)) };
+        }
+        sums
     }
 }
 
@@ -208,20 +224,27 @@ impl Simd for Avx2 {
         })
     }
 
+    /// Products are summed in 16 bits for as long as they cannot overflow, and only then widened.
     #[inline(always)]
     fn dot<const TOKENS: usize>(
         self,
         sums: &mut [Words; TOKENS],
-        codes: &[Words],
+        codes: impl Fn(usize) -> Words,
         code_bits: usize,
         inputs: [&[[i8; 4]]; TOKENS],
     ) {
-        // Even one pair of whole bytes' products can saturate, so they go a nibble at a time.
-        let whole = code_bits < 8;
-        self.dot_bits(sums, codes, [0, if whole { code_bits } else { 4 }], whole, inputs);
-        if !whole {
-            self.dot_bits(sums, codes, [4, 4], false, inputs);
-        }
+        let run = (i16::MAX as usize / (2 * 127 * ((1 << code_bits) - 1))).max(1);
+        let mut narrow = [self.splat_word(0); TOKENS];
+        for_quads!(i in inputs => {
+            self.add_products(&mut narrow, i.is_multiple_of(run), &codes(i), inputs, i);
+            if (i + 1).is_multiple_of(run) || i + 1 == inputs[0].len() {
+                for (sums, narrow) in sums.iter_mut().zip(narrow) {
+                    let terms = self.widen_sums(narrow);
+                    // Sums may start from zero, which only a plain addition folds away.
+                    *sums = if i < run { self.add_words(*sums, terms) } else { self.add_in_order(*sums, terms) };
+                }
+            }
+        });
     }
 }
 

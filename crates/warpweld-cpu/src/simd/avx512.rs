@@ -6,7 +6,7 @@ use std::arch::x86_64::*;
 use bytemuck::{cast_ref, must_cast as cast};
 use half::{bf16, f16};
 
-use super::{Level, Simd, avx2, by_parts};
+use super::{Level, Simd, avx2, by_parts, for_quads};
 use crate::lanes::LANES;
 
 type Floats = [__m512; 2];
@@ -138,15 +138,16 @@ impl Simd for Avx512 {
     fn dot<const TOKENS: usize>(
         self,
         sums: &mut [Words; TOKENS],
-        codes: &[Words],
+        codes: impl Fn(usize) -> Words,
         _: usize,
         inputs: [&[[i8; 4]]; TOKENS],
     ) {
-        for (i, &codes) in codes.iter().enumerate() {
+        for_quads!(i in inputs => {
+            let codes = codes(i);
             for (sums, inputs) in sums.iter_mut().zip(inputs) {
                 *sums = self.dot_quads(*sums, codes, self.splat_word(cast(inputs[i])));
             }
-        }
+        });
     }
 }
 

@@ -53,7 +53,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const INTEGER_TILE_TOKENS: usize;
     /// Whether [`dot_pairs`](Self::dot_pairs) gets through products faster than floats do.
     const DOUBLES_WITH_PAIRS: bool = false;
-    /// Whether prefetches help even a product that does little but read.
+    /// Whether prefetches help even one token's products with weights.
     const PREFETCHES_FOR_ONE_TOKEN: bool = true;
     /// Whether each block format is worth a kernel of its own.
     const SPECIALISES: bool = true;
@@ -106,11 +106,12 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn look_up(self, table: &[u8; 16], indices: Self::Words) -> Self::Words;
 
     /// Adds to each lane of `sums[t]`, for each `i`, the dot product of that lane's four unsigned
-    /// bytes in `codes[i]` with `inputs[t][i]`. Codes have `code_bits` bits; no input is −128.
+    /// bytes in `codes(i)` with `inputs[t][i]`. Codes have `code_bits` bits; no input is −128.
+    /// If sums are narrow and codes are whole bytes, no two neighbouring inputs add up past ±128.
     fn dot<const TOKENS: usize>(
         self,
         sums: &mut [Self::Words; TOKENS],
-        codes: &[Self::Words],
+        codes: impl Fn(usize) -> Self::Words,
         code_bits: usize,
         inputs: [&[[i8; 4]]; TOKENS],
     );
@@ -241,3 +242,13 @@ macro_rules! unrolled {
     })*};
 }
 pub(crate) use unrolled;
+
+/// Spells out a loop over the quads of [`Simd::dot`]'s `$inputs`, of which a slab has eight.
+macro_rules! for_quads {
+    ($index:ident in $inputs:ident => $body:block) => {
+        $crate::simd::unrolled!($index in [0 1 2 3 4 5 6 7] => {
+            if $index < $inputs[0].len() $body
+        })
+    };
+}
+use for_quads;

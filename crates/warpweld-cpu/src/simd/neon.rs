@@ -6,7 +6,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 use bytemuck::{cast_ref, must_cast as cast};
 use half::{bf16, f16};
 
-use super::{Level, Simd, by_parts};
+use super::{Level, Simd, by_parts, for_quads};
 use crate::lanes::LANES;
 
 type Floats = [float32x4_t; 8];
@@ -91,21 +91,21 @@ impl Simd for Neon {
     fn dot<const TOKENS: usize>(
         self,
         sums: &mut [Words; TOKENS],
-        codes: &[Words],
+        codes: impl Fn(usize) -> Words,
         code_bits: usize,
         inputs: [&[[i8; 4]]; TOKENS],
     ) {
         // The instruction takes signed bytes, so whole ones lose 128, which is made up for below.
         let sign_bits = self.splat_word(cast([if code_bits == 8 { 0x80u8 } else { 0 }; 4]))[0];
-        for (i, codes) in codes.iter().enumerate() {
-            for (part, &codes) in codes.iter().enumerate() {
+        for_quads!(i in inputs => {
+            for (part, codes) in codes(i).into_iter().enumerate() {
                 for (sums, inputs) in sums.iter_mut().zip(inputs) {
                     let input = self.splat_word(cast(inputs[i]))[0];
                     // SAFETY: `self` proves that dot products are present.
                     sums[part] = unsafe { dot(sums[part], veorq_s32(codes, sign_bits), input) };
                 }
             }
-        }
+        });
         if code_bits == 8 {
             for (sums, inputs) in sums.iter_mut().zip(inputs) {
                 let total: i32 = inputs.as_flattened().iter().map(|&input| i32::from(input)).sum();

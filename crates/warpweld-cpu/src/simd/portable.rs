@@ -68,13 +68,13 @@ impl Simd for Portable {
     fn dot<const TOKENS: usize>(
         self,
         sums: &mut [Self::Words; TOKENS],
-        codes: &[Self::Words],
+        codes: impl Fn(usize) -> Self::Words,
         _: usize,
         inputs: [&[[i8; 4]]; TOKENS],
     ) {
         for (sums, inputs) in sums.iter_mut().zip(inputs) {
-            for (codes, inputs) in codes.iter().zip(inputs) {
-                for (sum, code) in sums.iter_mut().zip(codes) {
+            for (i, inputs) in inputs.iter().enumerate() {
+                for (sum, code) in sums.iter_mut().zip(codes(i)) {
                     for (byte, &input) in inputs.iter().enumerate() {
                         let product = (code >> (8 * byte) & 0xff).wrapping_mul(input.into());
                         *sum = sum.wrapping_add(product);

@@ -13,7 +13,7 @@ use super::*;
 use crate::attention::Rotations;
 use crate::input::{Forms, Group, Input};
 use crate::lanes::{self, LANES, Lanes, slabs};
-use crate::matrix::Matrix;
+use crate::matrix::{Matrix, Source};
 use crate::pass::Pass;
 use crate::pool::Pool;
 use crate::simd::{Simd, with_simd};
@@ -22,9 +22,13 @@ use crate::simd::{Simd, with_simd};
 const PAIRS_BOUND: f64 = 1.0 / 2048.0;
 
 fn pack<S: Simd>(simd: S, weight: &Weight, precise: bool) -> Matrix {
-    Matrix::pack_all((simd, &mut Pool::new(1).unwrap()), &[(weight, precise)], &|_| {})
-        .unwrap()
-        .remove(0)
+    Matrix::pack_all(
+        (simd, &mut Pool::new(1).unwrap()),
+        &[Source::alone(weight, precise, 0)],
+        &|_| {},
+    )
+    .unwrap()
+    .remove(0)
 }
 
 /// Checks `weight · x` for each of `inputs`.

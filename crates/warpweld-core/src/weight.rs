@@ -7,7 +7,7 @@ use bytes::Bytes;
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use crate::block::{self, BlockFormat, Quantiser};
+use crate::block::{self, BlockFormat, Coded, Quantiser};
 use crate::op::{DType, Element};
 use crate::{Error, Result, ensure};
 
@@ -58,32 +58,43 @@ pub enum Encoding {
     Dense(Float),
     /// Quantised blocks along each row.
     Blocks(&'static BlockFormat),
+    /// Blocks whose bits index a code book, or are digits in base three.
+    Coded(&'static Coded),
 }
 
 macro_rules! weight_types {
     (
         $($name:ident = $ggml_id:literal => $encoding:expr,)*
-        [$($carrier:ident = $id:literal),*]
+        [coded: $($coded:ident = $coded_id:literal),*]
+        [carriers: $($carrier:ident = $id:literal),*]
     ) => {
         /// A type that weights may have, under its GGUF name if it has one.
         #[allow(non_camel_case_types)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum WeightType {
             $(#[doc = concat!("GGUF's type ", $ggml_id, ".")] $name = $ggml_id,)*
-            $(#[doc = "A carrier of [`Coded`](block::Coded) types, which no file has."] $carrier = $id,)*
+            $(#[doc = concat!("GGUF's type ", $coded_id, ", which is [`Coded`].")] $coded = $coded_id,)*
+            $(#[doc = "A carrier of [`Coded`] types, which no file has."] $carrier = $id,)*
         }
 
         impl WeightType {
             /// Every type.
-            pub const ALL: [Self; [$($ggml_id,)* $($id),*].len()] = [$(Self::$name,)* $(Self::$carrier),*];
+            pub const ALL: [Self; Self::IN_FILES.len() + [$($id),*].len()] =
+                [$(Self::$name,)* $(Self::$coded,)* $(Self::$carrier),*];
 
             /// The types that files have.
-            pub const IN_FILES: [Self; [$($ggml_id),*].len()] = [$(Self::$name),*];
+            pub const IN_FILES: [Self; [$($ggml_id,)* $($coded_id),*].len()] =
+                [$(Self::$name,)* $(Self::$coded),*];
+
+            /// The types that are not [`Coded`]: those that can be made, and that a GPU runs as stored.
+            pub const DESCRIBED: [Self; [$($ggml_id,)* $($id),*].len()] =
+                [$(Self::$name,)* $(Self::$carrier),*];
 
             /// How values of this type are stored.
             pub const fn encoding(self) -> Encoding {
                 match self {
                     $(Self::$name => $encoding,)*
+                    $(Self::$coded => Encoding::Coded(&block::$coded),)*
                     $(Self::$carrier => Encoding::Blocks(&block::$carrier),)*
                 }
             }
@@ -108,7 +119,11 @@ weight_types! {
     IQ4_NL = 20 => Encoding::Blocks(&block::IQ4_NL),
     IQ4_XS = 23 => Encoding::Blocks(&block::IQ4_XS),
     MXFP4 = 39 => Encoding::Blocks(&block::MXFP4),
-    [BOOK2 = 1000, BOOK3_XXS = 1001, BOOK3_S = 1002]
+    [coded:
+        IQ1_S = 19, IQ1_M = 29, IQ2_XXS = 16, IQ2_XS = 17, IQ2_S = 22, IQ3_XXS = 18, IQ3_S = 21,
+        TQ1_0 = 34, TQ2_0 = 35
+    ]
+    [carriers: BOOK2 = 1000, BOOK3_XXS = 1001, BOOK3_S = 1002]
 }
 
 impl WeightType {
@@ -127,6 +142,7 @@ impl WeightType {
         match self.encoding() {
             Encoding::Dense(_) => 1,
             Encoding::Blocks(format) => format.values,
+            Encoding::Coded(_) => Coded::VALUES,
         }
     }
 
@@ -135,7 +151,13 @@ impl WeightType {
         match self.encoding() {
             Encoding::Dense(float) => float.bytes(),
             Encoding::Blocks(format) => format.bytes,
+            Encoding::Coded(coded) => coded.bytes,
         }
+    }
+
+    /// The type that holds the same values and is not [`Coded`], which may be this one.
+    pub const fn carrier(self) -> Self {
+        if let Encoding::Coded(coded) = self.encoding() { coded.carrier } else { self }
     }
 
     /// The bytes in a row, unless `columns` is no whole number of blocks or the size overflows.
@@ -154,6 +176,9 @@ impl WeightType {
             }
             Encoding::Blocks(format) => {
                 blocks.for_each(|(block, values)| format.decode(block, values))
+            }
+            Encoding::Coded(coded) => {
+                blocks.for_each(|(block, values)| coded.decode(block, values))
             }
         }
     }
@@ -229,8 +254,8 @@ impl Weight {
 
     /// The nearest weight of type `ty`, worked out on all cores.
     ///
-    /// It fails if a row is no whole number of blocks, or if blocks cannot hold a value: one that is
-    /// not finite, or too large for their unit.
+    /// It fails if the type is [`Coded`], if a row is no whole number of blocks, or if blocks cannot
+    /// hold a value: one that is not finite, or too large for their unit.
     pub fn quantise(&self, ty: WeightType) -> Result<Self> {
         let Self { rows, columns, .. } = *self;
         if ty == self.ty {
@@ -251,9 +276,25 @@ impl Weight {
                 let fits = each_row.all(|(values, bytes)| quantiser.quantise(&values, bytes));
                 ensure!(fits, "weight", "a value is not finite, or is too large for {ty}");
             }
+            Encoding::Coded(_) => {
+                return Err(Error::invalid("weight", format!("{ty} can be read, but not made")));
+            }
         }
         crate::mapping::release(&self.bytes);
         Self::new(ty, rows, columns, bytes.into())
+    }
+
+    /// The same values in this type's [carrier](WeightType::carrier), worked out on all cores.
+    pub fn carried(&self) -> Self {
+        let Encoding::Coded(coded) = self.ty.encoding() else { return self.clone() };
+        let bytes = coded.carry(&self.bytes).into();
+        crate::mapping::release(&self.bytes);
+        Self { ty: coded.carrier, bytes, ..*self }
+    }
+
+    /// The size that it has once [`carried`](Self::carried).
+    pub fn carried_bytes(&self) -> usize {
+        self.bytes.len() / self.ty.block_bytes() * self.ty.carrier().block_bytes()
     }
 
     /// The type of the values.

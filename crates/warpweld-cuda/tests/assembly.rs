@@ -60,7 +60,7 @@ fn bank() -> Bank {
 #[test]
 #[ignore = "needs ptxas"]
 fn ptxas_takes_the_stepped_kernels() {
-    let each_type = WeightType::ALL.map(|ty| product(2048, &[(ty, 2048)], Finish::Add));
+    let each_type = WeightType::DESCRIBED.map(|ty| product(2048, &[(ty, 2048)], Finish::Add));
     for device in Target::ALL.map(device) {
         for product in products().into_iter().chain(each_type.clone()) {
             for tokens in [1, 8] {
@@ -69,7 +69,7 @@ fn ptxas_takes_the_stepped_kernels() {
             }
             assemble(&Gemm::choose(product, 2048, 2048, &device).unwrap(), &device);
         }
-        for ty in WeightType::ALL {
+        for ty in WeightType::DESCRIBED {
             assemble(&Embed { ty, columns: 4096, adds: ty == F32 }, &device);
         }
         let (kind, layout) = (NormKind::Layer, Some(OperandLayout::Panels { rows: 2048 }));

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use bytes::Bytes;
-use warpweld_core::block::Coded;
 use warpweld_core::{Weight, WeightType};
 
 use crate::{Error, Result};
@@ -40,7 +39,7 @@ impl Tensor {
         &self.type_name
     }
 
-    /// The type that it is loaded as, if it is supported.
+    /// The type, if it is supported.
     pub fn weight_type(&self) -> Option<WeightType> {
         self.weight_type
     }
@@ -50,47 +49,17 @@ impl Tensor {
         self.bytes.len()
     }
 
-    /// The tensor as rows of its innermost dimension, sharing the file's memory unless its type is
-    /// [`Coded`].
+    /// The tensor as rows of its innermost dimension, sharing the file's memory.
     pub fn weight(&self) -> Result<Weight> {
-        self.weight_with(|coded, rows, columns| coded.transcode(rows, columns, &self.bytes))
-    }
-
-    /// Like [`weight`](Self::weight), but zeros stand in for values that would have to be worked out.
-    /// It is for learning a model's shapes and sizes at once.
-    pub fn placeholder(&self) -> Result<Weight> {
-        self.weight_with(|coded, rows, columns| {
-            Weight::new(coded.carrier, rows, columns, vec![0; self.converted_bytes()].into())
-        })
-    }
-
-    /// The memory that [`weight`](Self::weight) takes beside the mapped file.
-    pub fn converted_bytes(&self) -> usize {
-        self.coded().map_or(0, |coded| self.values() / Coded::VALUES * coded.carrier.block_bytes())
-    }
-
-    fn coded(&self) -> Option<Coded> {
-        Coded::ALL.into_iter().find(|coded| coded.name == self.type_name)
-    }
-
-    fn weight_with(
-        &self,
-        convert: impl FnOnce(Coded, usize, usize) -> warpweld_core::Result<Weight>,
-    ) -> Result<Weight> {
         let error = |problem| Error::Tensor { name: self.name.clone(), problem };
         let ty = self.weight_type.ok_or_else(|| {
-            let supported = WeightType::IN_FILES.map(|ty| ty.to_string());
-            let supported =
-                [&supported[..], &Coded::ALL.map(|ty| ty.name.into())].concat().join(", ");
+            let supported = WeightType::IN_FILES.map(|ty| ty.to_string()).join(", ");
             error(format!("has the unsupported type {} (supported: {supported})", self.type_name))
         })?;
         let (&columns, outer) = self.shape.split_last().unwrap_or((&1, &[]));
         let rows = outer.iter().product();
-        match self.coded() {
-            Some(coded) => convert(coded, rows, columns),
-            None => Weight::new(ty, rows, columns, self.bytes.clone()),
-        }
-        .map_err(|cause| error(format!("is malformed: {cause}")))
+        Weight::new(ty, rows, columns, self.bytes.clone())
+            .map_err(|cause| error(format!("is malformed: {cause}")))
     }
 }
 

@@ -5,25 +5,32 @@
 //! the first value as the lowest, each entry is greater than the one before. So a book is stored as
 //! one bit for each such number, set if it is an entry.
 
-use std::array;
-use std::sync::LazyLock;
+use super::Book;
 
-type Book<const VALUES: usize> = LazyLock<Vec<[i8; VALUES]>>;
-
-fn entries<const VALUES: usize>(levels: &[i8], members: &[u64]) -> Vec<[i8; VALUES]> {
-    let numbers = (0..64 * members.len()).filter(|n| members[n / 64] >> (n % 64) & 1 == 1);
-    let digit =
-        |number: usize, place: usize| number / levels.len().pow(place as u32) % levels.len();
-    numbers.map(|number| array::from_fn(|place| levels[digit(number, place)])).collect()
+/// The entries, as [`Book::entries`] has them, of a book with so many `levels`.
+const fn entries<const COUNT: usize>(levels: usize, members: &[u64]) -> [u32; COUNT] {
+    let (mut entries, mut count, mut number) = ([0; COUNT], 0, 0);
+    while number < 64 * members.len() {
+        if members[number / 64] >> (number % 64) & 1 == 1 {
+            let (mut rest, mut place) = (number, 0);
+            while rest > 0 {
+                entries[count] |= ((rest % levels) as u32) << Book::digit_bit(place);
+                (rest, place) = (rest / levels, place + 1);
+            }
+            count += 1;
+        }
+        number += 1;
+    }
+    assert!(count == COUNT, "every index has an entry");
+    entries
 }
 
-pub static IQ1: Book<8> = Book::new(|| entries(&[-8, 0, 8], IQ1_MEMBERS));
-pub static IQ2_XXS: Book<8> = Book::new(|| entries(&[8, 25, 43], IQ2_XXS_MEMBERS));
-pub static IQ2_XS: Book<8> = Book::new(|| entries(&[8, 25, 43], IQ2_XS_MEMBERS));
-pub static IQ2_S: Book<8> = Book::new(|| entries(&[8, 25, 43], IQ2_S_MEMBERS));
-pub static IQ3_XXS: Book<4> =
-    Book::new(|| entries(&[4, 12, 20, 28, 36, 44, 52, 62], IQ3_XXS_MEMBERS));
-pub static IQ3_S: Book<4> = Book::new(|| entries(&[1, 3, 5, 7, 9, 11, 13, 15], IQ3_S_MEMBERS));
+pub static IQ1: [u32; 2048] = entries(3, IQ1_MEMBERS);
+pub static IQ2_XXS: [u32; 256] = entries(3, IQ2_XXS_MEMBERS);
+pub static IQ2_XS: [u32; 512] = entries(3, IQ2_XS_MEMBERS);
+pub static IQ2_S: [u32; 1024] = entries(3, IQ2_S_MEMBERS);
+pub static IQ3_XXS: [u32; 256] = entries(8, IQ3_XXS_MEMBERS);
+pub static IQ3_S: [u32; 512] = entries(8, IQ3_S_MEMBERS);
 
 #[rustfmt::skip]
 const IQ1_MEMBERS: &[u64] = &[
@@ -184,17 +191,3 @@ const IQ3_S_MEMBERS: &[u64] = &[
     0x0004100140050091, 0x0000002800100204, 0x0000020001024112, 0x0000080024000004,
     0x0000010000010822, 0x0000000400040000, 0x0000000002000004, 0x0000000000000001,
 ];
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_index_has_an_entry() {
-        assert_eq!(
-            [&IQ1, &IQ2_XXS, &IQ2_XS, &IQ2_S].map(|book| book.len()),
-            [2048, 256, 512, 1024]
-        );
-        assert_eq!([&IQ3_XXS, &IQ3_S].map(|book| book.len()), [256, 512]);
-    }
-}

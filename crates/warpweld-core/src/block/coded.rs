@@ -1,211 +1,230 @@
 //! The types that no [`BlockFormat`](super::BlockFormat) describes, because their bits index a code
 //! book or are digits in base three.
 //!
-//! Their values, too, are a unit times a group's multiple times a small integer. So each is written
-//! out, when it is loaded, in a described format that holds those three exactly: its *carrier*.
+//! Their values, too, are a unit times a group's multiple times a small integer. So a back end that
+//! cannot read one has it written out in a described format that holds those three exactly: its
+//! *carrier*.
 
-use std::{array, fmt};
+use std::array;
 
 use rayon::prelude::*;
 
-use super::books;
 use super::encoder::Encoder;
-use crate::{Encoding, Result, Weight, WeightType, ensure, mapping};
+use super::{BlockFormat, Unit};
+use crate::{Encoding, WeightType};
 
-/// Eight neighbouring values: their group's multiple, and their integers.
-type Eight = (usize, [i8; 8]);
+/// An array of unsigned integers, each in one or two runs of bits anywhere in a block.
+#[derive(Clone, Copy, Debug)]
+pub struct Scattered {
+    /// The bits in the low run and in the high one, which may have none.
+    pub widths: [usize; 2],
+    /// Where integer `i`'s runs start, in bits from the start of the block.
+    pub starts: fn(usize) -> [usize; 2],
+}
 
-/// A type of GGUF that is transcoded when it is loaded, with no loss.
-#[derive(Clone, Copy)]
+impl Scattered {
+    /// The bits in each integer.
+    pub const fn width(&self) -> usize {
+        self.widths[0] + self.widths[1]
+    }
+
+    /// Integer `index` in `block`.
+    #[inline]
+    pub fn read(&self, block: &[u8], index: usize) -> usize {
+        let run = |start: usize, width: usize| {
+            let bytes = block[start / 8..(start + width).div_ceil(8)].iter();
+            let bits = bytes.rfold(0, |bits, &byte| bits << 8 | usize::from(byte));
+            bits >> (start % 8) & ((1 << width) - 1)
+        };
+        let ([low, high], [low_width, high_width]) = ((self.starts)(index), self.widths);
+        run(low, low_width) | run(high, high_width) << low_width
+    }
+
+    /// Where bit `bit` of integer `index` lies.
+    pub fn locate(&self, index: usize, bit: usize) -> usize {
+        let [low, high] = (self.starts)(index);
+        bit.checked_sub(self.widths[0]).map_or(low + bit, |bit| high + bit)
+    }
+}
+
+/// How the values of a [`Book`] get their signs.
+#[derive(Clone, Copy, Debug)]
+pub enum Signs {
+    /// Each eight values have a bit each. With only seven stored, the eighth makes their count even.
+    Own(Scattered),
+    /// So many values share one bit.
+    Shared(usize, Scattered),
+}
+
+/// Values that come, four or eight at a time, from a book of vectors.
+#[derive(Clone, Copy, Debug)]
+pub struct Book {
+    /// Each has a digit of three bits for each value, at [`digit_bit`](Self::digit_bit).
+    pub entries: &'static [u32],
+    /// The values in an entry.
+    pub entry_values: usize,
+    /// One index of an entry for each so many values.
+    pub indices: Scattered,
+    /// Each value's sign.
+    pub signs: Signs,
+    /// The integer for each digit, and then for each digit whose sign is set.
+    pub levels: [i8; 16],
+    /// The values that share a multiple.
+    pub group_values: usize,
+    /// Multiples are odd, and are stored halved.
+    pub multiples: Scattered,
+}
+
+impl Book {
+    /// Where an entry has the digit of value `index`. One mask makes bytes of any four neighbours.
+    pub const fn digit_bit(index: usize) -> usize {
+        index % 4 * 8 + index / 4 * 4
+    }
+
+    /// The integers of the eight values from `8 * i` on.
+    #[inline]
+    fn eight(&self, block: &[u8], i: usize) -> [i8; 8] {
+        let entry = |index| self.entries[self.indices.read(block, index)];
+        let digits = match self.entry_values {
+            8 => entry(i),
+            _ => entry(2 * i) | entry(2 * i + 1) << Self::digit_bit(4),
+        };
+        let signs = match self.signs {
+            Signs::Own(field) => {
+                let signs = field.read(block, i);
+                signs | (signs.count_ones() as usize % 2 * (8 - field.width())) << 7
+            }
+            Signs::Shared(values, field) => field.read(block, 8 * i / values) * 0xff,
+        };
+        let digit = |j| (digits >> Self::digit_bit(j) & 7) as usize;
+        array::from_fn(|j| self.levels[(signs >> j & 1) << 3 | digit(j)])
+    }
+}
+
+/// Gives one more than each of a block's integers.
+pub type Digits = fn(&[u8]) -> [u8; Coded::VALUES];
+
+/// Where a [`Coded`] type's integers come from.
+#[derive(Clone, Copy, Debug)]
+pub enum Codes {
+    /// A code book.
+    Book(Book),
+    /// Digits of two bits or less, with no multiples.
+    Ternary(Digits),
+}
+
+/// A type whose bits must be looked up or worked out.
+#[derive(Clone, Copy, Debug)]
 pub struct Coded {
-    /// Its name in GGUF.
-    pub name: &'static str,
-    /// The number that stands for it in a GGUF file.
-    pub ggml_id: u32,
     /// The bytes in a block of [`VALUES`](Self::VALUES) values.
-    pub block_bytes: usize,
-    /// The type that it becomes.
+    pub bytes: usize,
+    /// The described type that holds its values exactly.
     pub carrier: WeightType,
-    /// The bits of a block's f16 unit.
-    unit: fn(&[u8]) -> usize,
-    /// The values of a block from `8 * i` on.
-    eight: fn(&[u8], usize) -> Eight,
+    /// The four nibbles of the block's unit, which is stored as the carrier's is.
+    pub unit_nibbles: Scattered,
+    /// Its integers.
+    pub codes: Codes,
 }
 
 impl Coded {
     /// The values in a block.
     pub const VALUES: usize = 256;
 
-    /// Every such type.
-    pub const ALL: [Self; 9] = {
-        use WeightType::{BOOK2, BOOK3_S, BOOK3_XXS, Q3_K};
-        [
-            Self::new("IQ1_S", 19, 50, BOOK2, iq1_s),
-            Self { unit: scattered_unit, ..Self::new("IQ1_M", 29, 56, BOOK2, iq1_m) },
-            Self::new("IQ2_XXS", 16, 66, BOOK2, iq2_xxs),
-            Self::new("IQ2_XS", 17, 74, BOOK2, iq2_xs),
-            Self::new("IQ2_S", 22, 82, BOOK2, iq2_s),
-            Self::new("IQ3_XXS", 18, 98, BOOK3_XXS, iq3_xxs),
-            Self::new("IQ3_S", 21, 110, BOOK3_S, iq3_s),
-            Self {
-                unit: |block| take(block, 52, 0, 16),
-                ..Self::new("TQ1_0", 34, 54, Q3_K, tq1_0)
-            },
-            Self {
-                unit: |block| take(block, 64, 0, 16),
-                ..Self::new("TQ2_0", 35, 66, Q3_K, tq2_0)
-            },
-        ]
-    };
-
-    const fn new(
-        name: &'static str,
-        ggml_id: u32,
-        block_bytes: usize,
-        carrier: WeightType,
-        eight: fn(&[u8], usize) -> Eight,
-    ) -> Self {
-        Self { name, ggml_id, block_bytes, carrier, unit: |block| take(block, 0, 0, 16), eight }
-    }
-
-    /// The type that `id` stands for in a GGUF file, if it is one of these.
-    pub fn from_ggml_id(id: u32) -> Option<Self> {
-        Self::ALL.into_iter().find(|ty| ty.ggml_id == id)
-    }
-
-    /// The carrier's weight with the values of `bytes`, worked out on all cores.
-    pub fn transcode(self, rows: usize, columns: usize, bytes: &[u8]) -> Result<Weight> {
+    const fn carrier_format(&self) -> &'static BlockFormat {
         let Encoding::Blocks(format) = self.carrier.encoding() else {
-            unreachable!("a carrier has blocks")
+            panic!("a carrier has blocks")
         };
-        ensure!(
-            bytes.len().is_multiple_of(self.block_bytes),
-            "weight",
-            "{} bytes are not whole {} blocks",
-            bytes.len(),
-            self.name
-        );
+        format
+    }
+
+    /// How the unit is stored.
+    pub const fn unit(&self) -> Unit {
+        self.carrier_format().scale.unit
+    }
+
+    /// The bits of a block's unit.
+    pub fn unit_bits(&self, block: &[u8]) -> u16 {
+        (0..4).map(|i| (self.unit_nibbles.read(block, i) as u16) << (4 * i)).sum()
+    }
+
+    /// Gives the block the unit that comes nearest to `value`.
+    pub fn set_unit(&self, block: &mut [u8], value: f32) {
+        let wrong = self.unit_bits(block) ^ self.unit().nearest(value);
+        for bit in (0..16).filter(|bit| wrong >> bit & 1 == 1) {
+            let place = self.unit_nibbles.locate(bit / 4, bit % 4);
+            block[place / 8] ^= 1 << (place % 8);
+        }
+    }
+
+    /// Calls `visit` with the index, the multiple and the integers of each eight values.
+    #[inline]
+    fn for_eights(&self, block: &[u8], mut visit: impl FnMut(usize, f32, [i8; 8])) {
+        let firsts = (0..Self::VALUES).step_by(8);
+        match &self.codes {
+            Codes::Book(book) => firsts.for_each(|first| {
+                let multiple = 2 * book.multiples.read(block, first / book.group_values) + 1;
+                visit(first, multiple as f32, book.eight(block, first / 8));
+            }),
+            Codes::Ternary(digits) => {
+                for (first, digits) in firsts.zip(digits(block).as_chunks().0) {
+                    visit(first, 1.0, digits.map(|digit| digit as i8 - 1));
+                }
+            }
+        }
+    }
+
+    /// Decodes one block.
+    pub fn decode(&self, block: &[u8], values: &mut [f32]) {
+        let unit = self.unit().value(self.unit_bits(block));
+        self.for_eights(block, |first, multiple, integers| {
+            let eight = integers.map(|integer| unit * multiple * f32::from(integer));
+            values[first..][..8].copy_from_slice(&eight);
+        });
+    }
+
+    /// The carrier's blocks with the values of these, worked out on all cores.
+    pub(crate) fn carry(&self, blocks: &[u8]) -> Vec<u8> {
+        let format = self.carrier_format();
         let field = format.scale.multiples.expect("a carrier has multiples");
         let multiples = Encoder::new(field, format.values / format.group_values);
         let codes = Encoder::new(format.codes, format.values);
-        let mut carried = vec![0; bytes.len() / self.block_bytes * format.bytes];
-        let blocks = bytes
-            .par_chunks_exact(self.block_bytes)
-            .zip(carried.par_chunks_exact_mut(format.bytes));
+        let mut carried = vec![0; blocks.len() / self.bytes * format.bytes];
+        let blocks =
+            blocks.par_chunks_exact(self.bytes).zip(carried.par_chunks_exact_mut(format.bytes));
         blocks.with_min_len(256).for_each(|(from, to)| {
-            let unit = (self.unit)(from) as u16;
-            to[format.scale.unit_byte..][..2].copy_from_slice(&unit.to_le_bytes());
-            for first in (0..Self::VALUES).step_by(8) {
-                let (multiple, integers) = (self.eight)(from, first / 8);
-                multiples.write(to, first / format.group_values, multiple as f32);
+            to[format.scale.unit_byte..][..2].copy_from_slice(&self.unit_bits(from).to_le_bytes());
+            self.for_eights(from, |first, multiple, integers| {
+                multiples.write(to, first / format.group_values, multiple);
                 for (index, integer) in (first..).zip(integers) {
                     codes.write(to, index, integer.into());
                 }
-            }
+            });
         });
-        mapping::release(bytes);
-        Weight::new(self.carrier, rows, columns, carried.into())
+        carried
     }
 }
 
-impl fmt::Debug for Coded {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name)
+#[cfg(test)]
+mod tests {
+    use crate::WeightType;
+    use crate::synthetic::Random;
+
+    #[test]
+    fn a_carrier_holds_exactly_the_same_values() {
+        for ty in WeightType::ALL {
+            let weight = Random::new(1).matrix(ty, 3, 2048);
+            let carried = weight.carried();
+            assert!(WeightType::DESCRIBED.contains(&carried.ty()), "{ty}");
+            for row in 0..3 {
+                assert_eq!(carried.decode_row(row), weight.decode_row(row), "{ty}");
+            }
+        }
     }
-}
 
-/// The `width` bits from `bit` on, of the little-endian number at byte `start`.
-fn take(block: &[u8], start: usize, bit: usize, width: usize) -> usize {
-    let bytes = &block[start + bit / 8..start + (bit + width).div_ceil(8)];
-    bytes.iter().rfold(0, |bits, &byte| bits << 8 | usize::from(byte)) >> (bit % 8)
-        & ((1 << width) - 1)
-}
-
-/// Multiples are odd.
-fn odd(stored: usize) -> usize {
-    2 * stored + 1
-}
-
-/// Negates the magnitudes whose bits are set.
-fn with_signs(magnitudes: &[i8], signs: usize) -> [i8; 8] {
-    array::from_fn(|i| if signs >> i & 1 == 1 { -magnitudes[i] } else { magnitudes[i] })
-}
-
-/// The multiple and the signs of eight values, from the word that 32 share.
-fn shared_word(block: &[u8], start: usize, i: usize) -> (usize, usize) {
-    (odd(take(block, start, 28, 4)), even(take(block, start, i % 4 * 7, 7)))
-}
-
-/// Seven signs, and an eighth that makes the number of negative values even.
-fn even(signs: usize) -> usize {
-    signs | (signs.count_ones() as usize % 2) << 7
-}
-
-/// An entry of the IQ1 book, moved an eighth of a step up or down.
-fn nudged(entry: usize, is_down: usize) -> [i8; 8] {
-    books::IQ1[entry].map(|level| level + 1 - 2 * is_down as i8)
-}
-
-fn iq1_s(block: &[u8], i: usize) -> Eight {
-    let shared = |bit, width| take(block, 34 + i / 4 * 2, bit, width);
-    let entry = usize::from(block[2 + i]) | shared(i % 4 * 3, 3) << 8;
-    (odd(shared(12, 3)), nudged(entry, shared(15, 1)))
-}
-
-/// IQ1_M's unit is the top four bits of each of its four halfwords of multiples.
-fn scattered_unit(block: &[u8]) -> usize {
-    (0..4).map(|i| take(block, 48, 16 * i + 12, 4) << (4 * i)).sum()
-}
-
-fn iq1_m(block: &[u8], i: usize) -> Eight {
-    let entry = usize::from(block[i]) | take(block, 32, 4 * i, 3) << 8;
-    let multiple = odd(take(block, 48 + i / 8 * 2, i / 2 % 4 * 3, 3));
-    (multiple, nudged(entry, take(block, 32, 4 * i + 3, 1)))
-}
-
-fn iq2_xxs(block: &[u8], i: usize) -> Eight {
-    let start = 2 + i / 4 * 8;
-    let (multiple, signs) = shared_word(block, start + 4, i);
-    (multiple, with_signs(&books::IQ2_XXS[usize::from(block[start + i % 4])], signs))
-}
-
-fn iq2_xs(block: &[u8], i: usize) -> Eight {
-    let (entry, signs) = (take(block, 2, 16 * i, 9), even(take(block, 2, 16 * i + 9, 7)));
-    (odd(take(block, 66, i / 2 * 4, 4)), with_signs(&books::IQ2_XS[entry], signs))
-}
-
-fn iq2_s(block: &[u8], i: usize) -> Eight {
-    let entry = usize::from(block[2 + i]) | take(block, 66, 2 * i, 2) << 8;
-    (odd(take(block, 74, i / 2 * 4, 4)), with_signs(&books::IQ2_S[entry], block[34 + i].into()))
-}
-
-fn iq3_xxs(block: &[u8], i: usize) -> Eight {
-    let (multiple, signs) = shared_word(block, 66 + i / 4 * 4, i);
-    let fours = [2 * i, 2 * i + 1].map(|four| books::IQ3_XXS[usize::from(block[2 + four])]);
-    (multiple, with_signs(fours.as_flattened(), signs))
-}
-
-fn iq3_s(block: &[u8], i: usize) -> Eight {
-    let entry = |four: usize| usize::from(block[2 + four]) | take(block, 66, four, 1) << 8;
-    let fours = [2 * i, 2 * i + 1].map(|four| books::IQ3_S[entry(four)]);
-    (odd(take(block, 106, i / 4 * 4, 4)), with_signs(fours.as_flattened(), block[74 + i].into()))
-}
-
-/// Each byte is a fraction of five digits. The values take the first digits of a run of bytes, then
-/// the second, and so on.
-fn tq1_0(block: &[u8], i: usize) -> Eight {
-    let digit = |index: usize| {
-        let (start, run, index) = match index {
-            ..160 => (0, 32, index),
-            160..240 => (32, 16, index - 160),
-            _ => (48, 4, index - 240),
-        };
-        let fraction = block[start + index % run].wrapping_mul(3u8.pow((index / run) as u32));
-        ((u16::from(fraction) * 3) >> 8) as i8 - 1
-    };
-    (1, array::from_fn(|j| digit(8 * i + j)))
-}
-
-fn tq2_0(block: &[u8], i: usize) -> Eight {
-    (1, array::from_fn(|j| take(block, i / 16 * 32 + i % 4 * 8 + j, i / 4 % 4 * 2, 2) as i8 - 1))
+    #[test]
+    fn a_coded_type_cannot_be_made() {
+        let floats = Random::new(2).matrix(WeightType::F32, 1, 256);
+        let refusal = floats.quantise(WeightType::IQ2_XS).unwrap_err().to_string();
+        assert!(refusal.contains("IQ2_XS can be read, but not made"), "{refusal}");
+    }
 }

@@ -23,7 +23,7 @@ const fn nibble(start: usize, span: usize, i: usize) -> Bits {
 }
 
 /// The table of a sign bit over three bits that pick a magnitude.
-const fn signed(magnitudes: [i8; 8]) -> [i8; 16] {
+pub(super) const fn signed(magnitudes: [i8; 8]) -> [i8; 16] {
     let [a, b, c, d, e, f, g, h] = magnitudes;
     [a, b, c, d, e, f, g, h, -a, -b, -c, -d, -e, -f, -g, -h]
 }

@@ -4,17 +4,19 @@
 //! A description says where each of those numbers' bits lie, and what they stand for. The reference
 //! decoder, the quantiser and each back end's repacking and products are derived from it.
 //!
-//! The types that do not have this form are [`Coded`], and become ones that do when they are loaded.
+//! The types that do not have this form are [`Coded`], and have descriptions of their own.
 
 mod books;
 mod coded;
+mod coded_formats;
 mod encoder;
 mod formats;
 mod quantiser;
 
 use half::f16;
 
-pub use self::coded::Coded;
+pub use self::coded::{Book, Coded, Codes, Digits, Scattered, Signs};
+pub use self::coded_formats::*;
 pub use self::formats::*;
 pub(crate) use self::quantiser::Quantiser;
 

@@ -242,7 +242,7 @@ mod tests {
 
     #[test]
     fn zeros_and_constants_survive() {
-        for ty in WeightType::IN_FILES {
+        for ty in WeightType::IN_FILES.into_iter().filter(|ty| ty.carrier() == *ty) {
             assert_eq!(round_trip(&[0.0; 256], ty), [0.0; 256], "{ty}");
             for constant in [-0.75, 0.75] {
                 let found = round_trip(&[constant; 256], ty);

@@ -7,7 +7,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{Rng, RngExt, SeedableRng};
 
 pub use self::shape::{DeltaShape, ExpertsShape, Shape};
-use crate::block::{BlockFormat, Factor};
+use crate::block::{BlockFormat, Coded, Factor};
 use crate::{Encoding, Weight, WeightType};
 
 /// A seeded source of values and weights.
@@ -47,6 +47,17 @@ impl Random {
                 self.0.fill_bytes(&mut bytes);
                 for block in bytes.chunks_exact_mut(format.bytes) {
                     set_units(format, block, rms * self.0.random_range(0.7..1.3));
+                }
+            }
+            Encoding::Coded(coded) => {
+                bytes.resize(rows * columns / Coded::VALUES * coded.bytes, 0);
+                self.0.fill_bytes(&mut bytes);
+                for block in bytes.chunks_exact_mut(coded.bytes) {
+                    let mut values = [0.0; Coded::VALUES];
+                    coded.set_unit(block, 1.0);
+                    coded.decode(block, &mut values);
+                    let squares: f32 = values.iter().map(|value| value * value).sum();
+                    coded.set_unit(block, rms / (squares / Coded::VALUES as f32).sqrt());
                 }
             }
         }

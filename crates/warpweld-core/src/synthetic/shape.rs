@@ -97,7 +97,7 @@ impl Default for Shape {
             ffn: 512,
             heads: Heads { query: 4, kv: 2, dim: 64 },
             vocabulary: 300,
-            types: WeightType::ALL.to_vec(),
+            types: WeightType::DESCRIBED.to_vec(),
             pairing: Pairing::Adjacent,
             rope_pairs: None,
             rope_magnitude: 1.0,

@@ -142,7 +142,7 @@ fn tile<S: Simd, E: Element, const RUNS: usize, const TOKENS: usize>(
     for (run, columns) in runs.into_iter().enumerate() {
         for (index, column) in (run * LANES / RUNS..LANES).zip(columns) {
             if fetches {
-                prefetch_after(simd, cast_slice(column), Level::First);
+                prefetch_after(simd, cast_slice(column), RUNS, Level::First);
             }
             let column = E::widen(simd, column);
             for token in 0..TOKENS {

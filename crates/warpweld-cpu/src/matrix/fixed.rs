@@ -10,7 +10,7 @@ use bytemuck::{cast_slice, cast_slice_mut, from_bytes, from_bytes_mut, must_cast
 
 use super::dense::{Element, Square, read_slab};
 use super::layout::Word;
-use super::strip::{Cells, Sizes, Strip};
+use super::strip::{Cells, STREAMS, Sizes, Strip};
 use super::transpose::transpose;
 use super::{Codec, prefetch_after, prefetches};
 use crate::input::{Forms, Operand, Pairs};
@@ -36,7 +36,7 @@ fn tile<S: Simd, const TOKENS: usize>(
     unrolled!(index in [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15] => {
         let codes = &slab[index];
         if fetches && prefetches::<S>(TOKENS) {
-            prefetch_after(simd, cast_slice(codes), Level::First);
+            prefetch_after(simd, cast_slice(codes), STREAMS, Level::First);
         }
         for token in 0..TOKENS {
             dots[token] = simd.dot_pairs(dots[token], cast(*codes), inputs[token].codes[index]);

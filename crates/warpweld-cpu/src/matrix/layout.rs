@@ -1,24 +1,23 @@
-//! Where the bits of a block format lie once packed. It is derived from the format's description.
+//! What all packed formats of blocks have in common.
 //!
 //! The blocks of a strip's 32 rows are interleaved, a row to each lane. A packed block is a series
 //! of *cells*, each a vector with one, two or four bytes a lane:
 //!
-//! 1. the scale's unit, and then any minimum's;
-//! 2. the groups' multiples, end to end, in 32-bit *words* and perhaps half of one more;
-//! 3. each slab's codes, in as many words as a code has bits.
+//! 1. its units;
+//! 2. its small fields, such as the groups' multiples, end to end in 32-bit *words* and perhaps half
+//!    of one more;
+//! 3. each slab's words.
 //!
-//! The first two go in the strip's head.
+//! The first two go in the strip's head. A block has its file's bits, and no more.
 //!
-//! A *quad* is four neighbouring codes, one a byte, as a dot product takes them. Each byte of a word
-//! holds as many whole codes as fit, so most quads take one mask, and at most one shift. The bits that
-//! are left over in two or three words make up the rest.
-//! Every integer is stored unsigned, to be read less its field's zero.
+//! A *quad* is four neighbouring codes, one a byte, as a dot product takes them. Codes are unsigned,
+//! and are read less their zero.
 
 use std::ops::Range;
 
-use warpweld_core::block::{BlockFormat, Coding, Factor};
-
+use super::slab::{Slab, Stored};
 use crate::lanes::LANES;
+use crate::simd::Simd;
 
 /// The quads in a slab.
 pub const QUADS: usize = LANES / 4;
@@ -26,148 +25,107 @@ pub const QUADS: usize = LANES / 4;
 /// A cell of 32 bits a lane.
 pub type Word = [u32; LANES];
 
-/// The most pieces of a quad.
-pub const PIECES: usize = 3;
+/// Working memory for reading a slab.
+pub type Spare<S> = [<S as Simd>::Words; QUADS];
 
-/// Some of the bits of each code of a quad.
-#[derive(Clone, Copy)]
-pub struct Piece {
-    pub bits: usize,
-    /// The lowest of them in the code.
-    pub low_bit: usize,
-    /// Their word, among the slab's.
-    pub word: usize,
-    /// The lowest of them in each byte of that word.
-    pub shift: usize,
+/// A bit of a block as its file has it, and whether packing flips it.
+pub type Origin = (usize, bool);
+
+/// A way to pack blocks. Kernels are compiled with one as a constant, and so get only its shifts
+/// and masks.
+pub trait Format: Copy + Send + Sync + 'static {
+    fn layout(&self) -> &Layout;
+
+    /// Where each bit of a lane of a packed block comes from.
+    fn origins(&self) -> Vec<Origin>;
+
+    fn slab<'a, S: Simd>(&'a self, stored: Stored<'a, S>, spare: &'a mut Spare<S>) -> impl Slab<S>;
 }
 
 /// Offsets are in bytes of one lane, so a cell starts 32 times as far into its block.
 #[derive(Clone, Copy)]
 pub struct Layout {
-    pub format: BlockFormat,
     /// The slabs in a block.
     pub slabs: usize,
-    /// The groups in a slab.
+    /// The groups in a slab: one or two.
     pub slab_groups: usize,
-    /// The offsets of the scale's unit and the minimum's.
+    pub slab_words: usize,
+    /// The offsets of the scale's unit and of any minimum's.
     pub unit_offsets: [usize; 2],
-    pub multiples_offset: usize,
-    pub codes_offset: usize,
-    /// The bits of a group's two multiples.
-    multiple_bits: [usize; 2],
-    /// What is stored for a multiple of zero.
-    pub multiple_zeros: [i32; 2],
+    pub fields_offset: usize,
+    pub words_offset: usize,
+    pub codes: Codes,
+}
+
+/// What a format's codes are once they are unpacked.
+#[derive(Clone, Copy)]
+pub struct Codes {
     /// The unpacked code for each stored one, if they differ.
     pub table: Option<[u8; 16]>,
-    /// The bits in an unpacked code.
-    pub code_bits: usize,
-    /// The unpacked code that stands for zero: none, or a power of two.
+    pub bits: usize,
+    /// The code that stands for zero: none, or a power of two.
     pub zero: i32,
 }
 
-/// The bytes of a factor's unit, and the bits and the zero of its multiples.
-const fn sizes(factor: Option<Factor>) -> (usize, usize, i32) {
-    match factor {
-        Some(Factor { unit, multiples: Some(field), .. }) => {
-            (unit.bits() / 8, field.width, field.zero())
+impl Codes {
+    /// Those of a table, made unsigned by the least power of two that will do.
+    pub const fn of(table: &[i8; 16]) -> Self {
+        let (mut codes, mut zero, mut index) = ([0; 16], 1, 0);
+        while index < table.len() {
+            let code = table[index] as i32 + zero;
+            codes[index] = code as u8;
+            (zero, index) =
+                if 0 <= code && code < 2 * zero { (zero, index + 1) } else { (2 * zero, 0) };
         }
-        Some(Factor { unit, .. }) => (unit.bits() / 8, 0, 0),
-        None => (0, 0, 0),
+        Self { table: Some(codes), bits: zero.ilog2() as usize + 1, zero }
     }
-}
 
-/// A table made unsigned by the least power of two that will do, and that power.
-const fn unsigned(table: &[i8; 16]) -> ([u8; 16], i32) {
-    let (mut codes, mut zero, mut index) = ([0; 16], 1, 0);
-    while index < table.len() {
-        let code = table[index] as i32 + zero;
-        codes[index] = code as u8;
-        (zero, index) =
-            if 0 <= code && code < 2 * zero { (zero, index + 1) } else { (2 * zero, 0) };
+    /// Unpacks a quad of stored codes.
+    #[inline(always)]
+    pub fn decode<S: Simd>(&self, simd: S, quad: S::Words) -> S::Words {
+        match &self.table {
+            Some(table) => simd.look_up(table, quad),
+            None => quad,
+        }
     }
-    (codes, zero)
 }
 
 impl Layout {
-    pub const fn new(format: &BlockFormat) -> Self {
-        let [scale, minimum] = [sizes(Some(format.scale)), sizes(format.minimum)];
-        let (groups, multiples_offset) = (format.values / format.group_values, scale.0 + minimum.0);
-        let multiples_bits = groups * (scale.1 + minimum.1);
-        let (table, zero, code_bits) = match format.codes.coding {
-            Coding::Table(table) => {
-                let (table, zero) = unsigned(table);
-                (Some(table), zero, zero.ilog2() as usize + 1)
-            }
-            _ => (None, format.codes.zero(), format.codes.width),
-        };
-        let layout = Self {
-            format: *format,
-            slabs: format.values / LANES,
-            slab_groups: LANES / format.group_values,
-            unit_offsets: [0, scale.0],
-            multiples_offset,
-            codes_offset: multiples_offset + multiples_bits / 8,
-            multiple_bits: [scale.1, minimum.1],
-            multiple_zeros: [scale.2, minimum.2],
-            table,
-            code_bits,
-            zero,
-        };
-        // What the kernels rely on, checked as each format is compiled.
-        assert!(layout.slab_offset(layout.slabs) == format.bytes && multiples_bits % 16 == 0);
-        assert!(matches!(layout.slab_groups, 1 | 2) && zero.count_ones() <= 1);
-        layout
+    /// Checks what the kernels rely on, as each format is compiled.
+    pub const fn checked(self, block_bytes: usize) -> Self {
+        assert!(self.block_bytes() == block_bytes && matches!(self.slab_groups, 1 | 2));
+        assert!((self.words_offset - self.fields_offset).is_multiple_of(2));
+        assert!(self.codes.zero.count_ones() <= 1);
+        self
+    }
+
+    #[inline(always)]
+    pub const fn has_minimum(&self) -> bool {
+        self.unit_offsets[1] < self.fields_offset
+    }
+
+    /// The offset of one of a slab's words.
+    pub const fn word_offset(&self, slab: usize, word: usize) -> usize {
+        self.words_offset + 4 * (slab * self.slab_words + word)
+    }
+
+    /// The bytes in a lane of a block.
+    pub const fn block_bytes(&self) -> usize {
+        self.word_offset(self.slabs, 0)
     }
 
     /// The bytes that a block has in its strip's head.
     #[inline(always)]
     pub const fn head_bytes(&self) -> usize {
-        LANES * self.codes_offset
+        LANES * self.words_offset
     }
 
     /// The offsets that each cell covers.
     pub fn cells(&self) -> Vec<Range<usize>> {
-        let multiples = (self.multiples_offset..self.codes_offset).step_by(4);
-        let codes = (self.codes_offset..=self.format.bytes).step_by(4);
-        let mut starts: Vec<_> =
-            self.unit_offsets.into_iter().chain(multiples).chain(codes).collect();
+        let fields = (self.fields_offset..self.words_offset).step_by(4);
+        let words = (self.words_offset..=self.block_bytes()).step_by(4);
+        let mut starts: Vec<_> = self.unit_offsets.into_iter().chain(fields).chain(words).collect();
         starts.dedup();
         starts.windows(2).map(|pair| pair[0]..pair[1]).collect()
-    }
-
-    /// The offset of a slab's codes.
-    #[inline(always)]
-    pub const fn slab_offset(&self, slab: usize) -> usize {
-        self.codes_offset + 4 * slab * self.format.codes.width
-    }
-
-    /// The first bit, among the multiples, of a group's for the scale (factor 0) or the minimum (1).
-    #[inline(always)]
-    pub const fn multiple_bit(&self, factor: usize, group: usize) -> usize {
-        let [scale, minimum] = self.multiple_bits;
-        group * (scale + minimum) + factor * scale
-    }
-
-    /// One of a quad's pieces, if it has so many.
-    #[inline(always)]
-    pub const fn piece(&self, quad: usize, index: usize) -> Option<Piece> {
-        let width = self.format.codes.width;
-        let (whole, spare) = (8 / width, 8 % width);
-        if quad < whole * width {
-            let piece =
-                Piece { bits: width, low_bit: 0, word: quad / whole, shift: quad % whole * width };
-            return if index == 0 { Some(piece) } else { None };
-        }
-        // Counting along the spare bits of all the words:
-        let start = (quad - whole * width) * width;
-        let word = start / spare + index;
-        let first = if index == 0 { start } else { word * spare };
-        let low_bit = first - start;
-        if low_bit >= width {
-            return None;
-        }
-        let (room, wanted) = (spare - first % spare, width - low_bit);
-        let bits = if room < wanted { room } else { wanted };
-        Some(Piece { bits, low_bit, word, shift: 8 - room })
     }
 }

@@ -1,13 +1,16 @@
 //! Matrices, packed strip by strip, and their products.
 
 mod block;
+mod book;
 mod codecs;
 pub mod dense;
 mod fixed;
 mod layout;
 mod quantised;
 mod repack;
+mod slab;
 mod strip;
+mod ternary;
 mod transpose;
 #[cfg(target_arch = "x86_64")]
 mod winograd;
@@ -29,7 +32,7 @@ use crate::pool::Pool;
 use crate::simd::{Level, Simd};
 
 const CACHE_LINE_BYTES: usize = 64;
-/// How far ahead of a product each stream of its weights is fetched.
+/// How far ahead of a product its weights are fetched, in all their streams together.
 const PREFETCH_BYTES: usize = 4096;
 
 /// About how much of a file is packed before its pages are given up.
@@ -59,11 +62,12 @@ fn prefetches<S: Simd>(tokens: usize) -> bool {
     tokens > 1 || S::PREFETCHES_FOR_ONE_TOKEN
 }
 
-/// Fetches what a product will read some time after `bytes`.
+/// Fetches what a product will read some time after `bytes`, in one of so many `streams`.
 #[inline(always)]
-fn prefetch_after<S: Simd>(simd: S, bytes: &[u8], level: Level) {
+fn prefetch_after<S: Simd>(simd: S, bytes: &[u8], streams: usize, level: Level) {
+    let start = bytes.as_ptr().wrapping_add(PREFETCH_BYTES / streams);
     for line in 0..bytes.len().div_ceil(CACHE_LINE_BYTES) {
-        simd.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES + line * CACHE_LINE_BYTES), level);
+        simd.prefetch(start.wrapping_add(line * CACHE_LINE_BYTES), level);
     }
 }
 

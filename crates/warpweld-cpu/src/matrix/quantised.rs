@@ -7,13 +7,14 @@
 use std::ptr;
 
 use bytemuck::must_cast as cast;
+use warpweld_core::block::{Coded, Digits};
 
-use super::block::{Packed, Slab};
 use super::dense::{self, Square};
-use super::layout::{Layout, QUADS, Word};
+use super::layout::{Codes, Format, Layout, QUADS, Spare, Word};
 use super::repack::Repacker;
+use super::slab::{Slab, Stored};
 use super::strip::{Sizes, Strip};
-use super::{Codec, prefetches};
+use super::{Codec, prefetches, ternary};
 use crate::input::{Forms, Group, Operand};
 use crate::lanes::{LANES, Lanes};
 use crate::simd::{Level, Simd};
@@ -27,22 +28,23 @@ pub type Kernel = Box<dyn Fn(&Strip<&[u8]>, &[Group], &mut [Lanes]) + Send + Syn
 /// Calls `meet`, which must be `#[inline(always)]`, with each slab, the groups that it multiplies,
 /// and `sums`.
 #[inline(always)]
-pub fn for_slabs<S: Simd>(
-    format @ (_, layout): (S, &Layout),
-    strip: &Strip<&[u8]>,
+pub fn for_slabs<'a, S: Simd>(
+    format @ (simd, layout): (S, &'a Layout),
+    strip: &Strip<&'a [u8]>,
     mut rest: &[Group],
     sums: &mut [Lanes],
-    meet: impl Fn(&Packed<S>, &[Group], &mut [Lanes]),
+    meet: impl Fn((Stored<'a, S>, &mut Spare<S>), &[Group], &mut [Lanes]),
 ) {
+    let mut spare = [simd.splat_word(0); QUADS];
     for block in 0..strip.slabs / layout.slabs {
         for index in 0..layout.slabs {
-            let slab = Packed::new(format, strip, block, index);
+            let slab = Stored::new(format, strip, block, index);
             if prefetches::<S>(sums.len()) {
                 slab.prefetch();
             }
             let inputs;
             (inputs, rest) = rest.split_at(sums.len());
-            meet(&slab, inputs, sums);
+            meet((slab, &mut spare), inputs, sums);
         }
     }
 }
@@ -58,7 +60,7 @@ pub fn accumulate<S: Simd>(
 ) {
     simd.prefetch(ptr::from_ref(input).wrapping_add(PREFETCH_GROUPS).cast(), Level::First);
     let (scale, mut total) = (simd.splat(input.scale), cast(*sum));
-    let (first, has_minimum) = (simd.to_floats(dots[0]), layout.format.minimum.is_some());
+    let (first, has_minimum) = (simd.to_floats(dots[0]), layout.has_minimum());
     let [first_scale, first_minimum] = slab.factors(0);
     if layout.slab_groups == 1 {
         // The dot product comes last, so as little as may be waits for it.
@@ -88,6 +90,7 @@ fn dot<S: Simd, const TOKENS: usize, const GROUPS: usize>(
     group: usize,
     inputs: &[Group; TOKENS],
 ) -> [S::Words; TOKENS] {
+    let Codes { bits, zero, .. } = layout.codes;
     let quads = group * QUADS / GROUPS..(group + 1) * QUADS / GROUPS;
     let (mut dots, mut codes) = ([simd.splat_word(0); TOKENS], [&[][..]; TOKENS]);
     for (codes, input) in codes.iter_mut().zip(inputs) {
@@ -95,8 +98,8 @@ fn dot<S: Simd, const TOKENS: usize, const GROUPS: usize>(
     }
     #[cfg(target_arch = "x86_64")]
     if let Some(avx2) = simd.with_narrow_sums()
-        && layout.zero == 1 << (layout.code_bits - 1)
-        && layout.zero as usize * 127 * 2 * quads.len() <= i16::MAX as usize
+        && zero == 1 << (bits - 1)
+        && zero as usize * 127 * 2 * quads.len() <= i16::MAX as usize
     {
         let mut sums = [[0; 2]; TOKENS];
         for (sums, input) in sums.iter_mut().zip(inputs) {
@@ -105,22 +108,22 @@ fn dot<S: Simd, const TOKENS: usize, const GROUPS: usize>(
         return bytemuck::cast(avx2.dot_centred(
             #[inline(always)]
             |index| bytemuck::cast(slab.quad(quads.start + index)),
-            layout.zero as i16,
+            zero as i16,
             codes,
             sums,
         ));
     }
     for (token, input) in inputs.iter().enumerate() {
-        if let Some(bits) = layout.zero.checked_ilog2() {
+        if let Some(power) = zero.checked_ilog2() {
             let total = simd.splat_word(input.negated_sums[Group::part(group, GROUPS)]);
-            dots[token] = simd.shift_left(total, bits as usize);
+            dots[token] = simd.shift_left(total, power as usize);
         }
     }
     simd.dot(
         &mut dots,
         #[inline(always)]
         |index| slab.quad(quads.start + index),
-        layout.code_bits,
+        bits,
         codes,
     );
     dots
@@ -152,23 +155,24 @@ fn tiles<'a, S: Simd, const TOKENS: usize>(
 /// The body of a [`Kernel`].
 #[inline(always)]
 pub fn multiply<S: Simd>(
-    format: (S, &Layout),
+    (simd, format): (S, &impl Format),
     strip: &Strip<&[u8]>,
     groups: &[Group],
     sums: &mut [Lanes],
 ) {
+    let layout = format.layout();
     for_slabs(
-        format,
+        (simd, layout),
         strip,
         groups,
         sums,
         #[inline(always)]
-        |slab, inputs, sums| {
-            let (slab, mut rest) = (&slab.unpack(), (inputs, sums));
+        |(slab, spare), inputs, sums| {
+            let (slab, mut rest) = (&format.slab(slab, spare).unpack(layout), (inputs, sums));
             if const { S::INTEGER_TILE_TOKENS == 2 } {
-                rest = tiles::<S, 2>(format, slab, rest);
+                rest = tiles::<S, 2>((simd, layout), slab, rest);
             }
-            tiles::<S, 1>(format, slab, rest);
+            tiles::<S, 1>((simd, layout), slab, rest);
         },
     );
 }
@@ -176,62 +180,69 @@ pub fn multiply<S: Simd>(
 /// The same for one token. Its sums stay in registers, and a slab is used as it is unpacked.
 #[inline(always)]
 pub fn multiply_one<S: Simd>(
-    format: (S, &Layout),
+    (simd, format): (S, &impl Format),
     strip: &Strip<&[u8]>,
     groups: &[Group],
     sums: &mut [Lanes],
 ) {
-    let mut sum = [sums[0]];
+    let (layout, mut sum) = (format.layout(), [sums[0]]);
     for_slabs(
-        format,
+        (simd, layout),
         strip,
         groups,
         &mut sum,
         #[inline(always)]
-        |slab, inputs, sums| _ = tiles::<S, 1>(format, slab, (inputs, sums)),
+        |(slab, spare), inputs, sums| {
+            _ = tiles::<S, 1>((simd, layout), &format.slab(slab, spare), (inputs, sums))
+        },
     );
     [sums[0]] = sum;
 }
 
 /// Weights in blocks.
-pub struct Quantised<S> {
+pub struct Quantised<S, F> {
     simd: S,
-    layout: Layout,
+    format: F,
     repacker: Repacker,
     /// The form of input, and what multiplies it. Without one, slabs are decoded to floats.
     kernel: Option<(Forms, Kernel)>,
+    /// The file's type, if it is ternary, and so is rewritten before it is packed.
+    pub ternary: Option<(&'static Coded, Digits)>,
 }
 
-impl<S: Simd> Quantised<S> {
-    pub fn new(simd: S, layout: Layout, kernel: Option<(Forms, Kernel)>) -> Self {
-        Self { simd, layout, repacker: Repacker::new(&layout), kernel }
+impl<S: Simd, F: Format> Quantised<S, F> {
+    pub fn new(simd: S, format: F, kernel: Option<(Forms, Kernel)>) -> Self {
+        Self { simd, format, repacker: Repacker::new(&format), kernel, ternary: None }
     }
 }
 
-impl<S: Simd> Codec for Quantised<S> {
+impl<S: Simd, F: Format> Codec for Quantised<S, F> {
     fn form(&self) -> Forms {
         self.kernel.as_ref().map_or(Forms::FLOATS, |(form, _)| *form)
     }
 
     fn sizes(&self, slabs: usize) -> Sizes {
-        let head_bytes = slabs / self.layout.slabs * self.layout.head_bytes();
-        Sizes::new::<Word>(head_bytes, self.layout.format.codes.width, slabs)
+        let layout = self.format.layout();
+        Sizes::new::<Word>(slabs / layout.slabs * layout.head_bytes(), layout.slab_words, slabs)
     }
 
-    fn pack(&self, rows: &[u8], row_bytes: usize, strip: Strip<&mut [u8]>) {
+    fn pack(&self, rows: &[u8], _: usize, strip: Strip<&mut [u8]>) {
+        let rewritten = self.ternary.map(|(coded, digits)| ternary::rewrite(coded, digits, rows));
         self.simd.vectorize(
             #[inline(always)]
-            || self.repacker.pack(self.simd, rows, row_bytes, strip),
+            || self.repacker.pack(self.simd, rewritten.as_deref().unwrap_or(rows), strip),
         );
     }
 
     fn decode(&self, strip: &Strip<&[u8]>, slab: usize, square: &mut Square<f32>) {
-        let (simd, layout) = (self.simd, &self.layout);
+        let (simd, layout) = (self.simd, self.format.layout());
         simd.vectorize(
             #[inline(always)]
             || {
                 let (block, index) = (slab / layout.slabs, slab % layout.slabs);
-                let slab = Packed::new((simd, layout), strip, block, index).unpack();
+                let stored = Stored::new((simd, layout), strip, block, index);
+                let slab =
+                    self.format.slab(stored, &mut [simd.splat_word(0); QUADS]).unpack(layout);
                 for (index, columns) in square.as_chunks_mut::<4>().0.iter_mut().enumerate() {
                     let [scale, minimum] = slab.factors(index * layout.slab_groups / QUADS);
                     let offset = simd.mul(minimum, simd.splat(-1.0));
@@ -240,8 +251,8 @@ impl<S: Simd> Codec for Quantised<S> {
                             simd.shift_right(slab.quad(index), 8 * byte),
                             simd.splat_word(0xff),
                         );
-                        let code =
-                            simd.to_floats(simd.add_words(stored, simd.splat_word(-layout.zero)));
+                        let code = simd
+                            .to_floats(simd.add_words(stored, simd.splat_word(-layout.codes.zero)));
                         *column = cast(simd.mul_add(code, scale, offset));
                     }
                 }

@@ -1,15 +1,14 @@
 //! Turns blocks as files store them into packed ones.
 //!
-//! Packing only moves bits and flips signs. The moves are worked out once from the format's
+//! Packing only moves bits and flips some. The moves are worked out once from the format's
 //! description, merged wherever bits travel together, and then made for 32 rows at a time.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytemuck::{bytes_of, cast_slice_mut, from_bytes_mut, must_cast as cast};
-use warpweld_core::block::{Coding, Field};
 
-use super::layout::{Layout, PIECES, QUADS, Word};
+use super::layout::{Format, Layout, Word};
 use super::strip::Strip;
 use super::transpose::transpose;
 use crate::lanes::LANES;
@@ -26,8 +25,8 @@ struct Move {
 struct Recipe {
     offsets: Range<usize>,
     moves: Vec<Move>,
-    /// The sign bits, whose flipping makes two's complement unsigned.
-    signs: u32,
+    /// The bits that are flipped.
+    flips: u32,
 }
 
 pub struct Repacker {
@@ -35,67 +34,33 @@ pub struct Repacker {
     recipes: Vec<Recipe>,
 }
 
-/// For each bit of a lane of a packed block: where a file has it, and whether it is flipped.
-fn sources(layout: &Layout) -> Vec<(usize, bool)> {
-    let format = &layout.format;
-    let mut sources = vec![(0, false); 8 * format.bytes];
-    let source = |field: &Field, index, bit| {
-        (field.locate(index, bit), field.coding == Coding::Signed && bit == field.width - 1)
-    };
-    for (which, factor) in [Some(format.scale), format.minimum].into_iter().flatten().enumerate() {
-        for bit in 0..factor.unit.bits() {
-            sources[8 * layout.unit_offsets[which] + bit] = (8 * factor.unit_byte + bit, false);
-        }
-        let Some(field) = &factor.multiples else { continue };
-        for group in 0..format.values / format.group_values {
-            let first = 8 * layout.multiples_offset + layout.multiple_bit(which, group);
-            (0..field.width).for_each(|bit| sources[first + bit] = source(field, group, bit));
-        }
-    }
-    for index in 0..format.values {
-        for piece in (0..PIECES).filter_map(|piece| layout.piece(index / 4 % QUADS, piece)) {
-            let first =
-                8 * (layout.slab_offset(index / LANES) + 4 * piece.word + index % 4) + piece.shift;
-            (0..piece.bits)
-                .for_each(|i| sources[first + i] = source(&format.codes, index, piece.low_bit + i));
-        }
-    }
-    sources
-}
-
 impl Repacker {
-    pub fn new(layout: &Layout) -> Self {
-        let sources = sources(layout);
+    pub fn new(format: &impl Format) -> Self {
+        let (layout, origins) = (format.layout(), format.origins());
         let recipe = |offsets: Range<usize>| {
-            let (mut masks, mut signs) = (BTreeMap::<_, u32>::new(), 0);
-            for (to, &(from, flips)) in
-                sources[8 * offsets.start..8 * offsets.end].iter().enumerate()
+            let (mut masks, mut flips) = (BTreeMap::<_, u32>::new(), 0);
+            for (to, &(from, flipped)) in
+                origins[8 * offsets.start..8 * offsets.end].iter().enumerate()
             {
                 *masks.entry((from / 32, to.wrapping_sub(from) % 32)).or_default() |= 1 << to;
-                signs |= u32::from(flips) << to;
+                flips |= u32::from(flipped) << to;
             }
             let moves = masks.into_iter().map(|((from_word, rotation), mask)| Move {
                 from_word,
                 rotation,
                 mask,
             });
-            Recipe { offsets, moves: moves.collect(), signs }
+            Recipe { offsets, moves: moves.collect(), flips }
         };
         Self { layout: *layout, recipes: layout.cells().into_iter().map(recipe).collect() }
     }
 
     /// Packs up to 32 rows. The rest are packed as if their bytes were zero, so their values are.
     #[inline(always)]
-    pub fn pack<S: Simd>(
-        &self,
-        simd: S,
-        rows: &[u8],
-        row_bytes: usize,
-        mut strip: Strip<&mut [u8]>,
-    ) {
-        let Layout { slabs, codes_offset, format, .. } = self.layout;
-        let (block_bytes, width) = (format.bytes, format.codes.width);
-        let block_words = block_bytes.div_ceil(4);
+    pub fn pack<S: Simd>(&self, simd: S, rows: &[u8], mut strip: Strip<&mut [u8]>) {
+        let Layout { slabs, words_offset, slab_words: width, .. } = self.layout;
+        let block_bytes = self.layout.block_bytes();
+        let (block_words, row_bytes) = (block_bytes.div_ceil(4), strip.slabs / slabs * block_bytes);
         let [mut blocks, mut spare] = [(); 2].map(|()| vec![0u32; LANES * block_words]);
         for index in 0..strip.slabs / slabs {
             blocks[rows.len() / row_bytes * block_words..].fill(0);
@@ -106,8 +71,8 @@ impl Repacker {
                     .copy_from_slice(&row[index * block_bytes..][..block_bytes]);
             }
             let stored = transpose(&mut blocks, &mut spare);
-            for Recipe { offsets, moves, signs } in &self.recipes {
-                let mut words = simd.splat_word(*signs as i32);
+            for Recipe { offsets, moves, flips } in &self.recipes {
+                let mut words = simd.splat_word(*flips as i32);
                 for &Move { from_word, rotation, mask } in moves {
                     let stored = cast(stored[from_word]);
                     let moved = simd.or(
@@ -117,7 +82,7 @@ impl Repacker {
                     words = simd.xor(words, simd.and(moved, simd.splat_word(mask as i32)));
                 }
                 let words: Word = cast(words);
-                if let Some(word) = offsets.start.checked_sub(codes_offset).map(|offset| offset / 4)
+                if let Some(word) = offsets.start.checked_sub(words_offset).map(|offset| offset / 4)
                 {
                     strip.slab_mut(index * slabs + word / width, width).set(word % width, &[words]);
                     continue;

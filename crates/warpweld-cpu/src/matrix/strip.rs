@@ -150,3 +150,32 @@ impl<C: Copy> Cells<&mut [C]> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_stream_runs_on_through_a_threads_tasks_and_then_the_next_threads() {
+        let turn = |job, first_task, tasks| Turn { job, first_task, tasks };
+        // Two matrices share the tasks of one job, and two follow each other in the next.
+        let matrices = [
+            (2, Sizes::new::<u32>(6, 5, 3), turn(1, 1, 3)),
+            (2, Sizes::new::<u64>(0, 2, 7), turn(0, 0, 2)),
+            (2, Sizes::new::<u32>(2, 8, 1), turn(0, 0, 2)),
+            (1, Sizes::new::<u32>(6, 5, 3), turn(1, 0, 3)),
+        ];
+        let (places, bytes) = Place::all(&Pool::new(2).unwrap(), &matrices);
+        let order = [(1, 0), (2, 0), (3, 0), (0, 0), (1, 1), (2, 1), (0, 1)];
+        let mut end = 0;
+        for part in 0..PARTS {
+            for (matrix, strip) in order {
+                let Strip { head, streams, .. } = places[matrix].strip(strip, |range| range);
+                let range = streams.get(part).unwrap_or(&head);
+                assert_eq!(range.start, end, "part {part} of strip {strip} of matrix {matrix}");
+                end = range.end;
+            }
+        }
+        assert_eq!(end, bytes);
+    }
+}

@@ -13,8 +13,9 @@
 
 use bytemuck::must_cast as cast;
 
-use super::layout::{Layout, QUADS};
+use super::layout::{Format, Layout, QUADS};
 use super::quantised::{accumulate, for_slabs};
+use super::slab::Slab;
 use super::strip::Strip;
 use crate::input::{Group, PAIRED_QUADS};
 use crate::lanes::Lanes;
@@ -27,25 +28,26 @@ const HALF: usize = QUADS / 2;
 
 /// Whether a format's codes are small enough.
 pub const fn suits(layout: &Layout) -> bool {
-    layout.code_bits <= 5 && layout.slab_groups == 1 && layout.zero % 8 == 0
+    layout.codes.bits <= 5 && layout.slab_groups == 1 && layout.codes.zero % 8 == 0
 }
 
 /// The body of a kernel, for a format that [`suits`].
 #[inline(always)]
 pub fn multiply(
-    format @ (simd, layout): (Avx512, &Layout),
+    (simd, format): (Avx512, &impl Format),
     strip: &Strip<&[u8]>,
     groups: &[Group],
     sums: &mut [Lanes],
 ) {
+    let layout = format.layout();
     for_slabs(
-        format,
+        (simd, layout),
         strip,
         groups,
         sums,
         #[inline(always)]
-        |slab, inputs, sums| {
-            let slab = &slab.unpack();
+        |(slab, spare), inputs, sums| {
+            let slab = &format.slab(slab, spare).unpack(layout);
             let (mut quads, mut own) = (slab.quads, simd.splat_word(0));
             for (index, quad) in quads.iter_mut().enumerate() {
                 if !(HALF..HALF + PAIRED_QUADS).contains(&index) {
@@ -56,7 +58,7 @@ pub fn multiply(
                 own = simd.dot_quads(own, quads[first], quads[HALF + first]);
             }
             for (input, sum) in inputs.iter().zip(sums) {
-                let term = simd.splat_word(input.starts[layout.zero as usize / 8]);
+                let term = simd.splat_word(input.starts[layout.codes.zero as usize / 8]);
                 let mut dots = simd.subtract_words(term, own);
                 for first in 0..HALF {
                     let x0 = simd.splat_word(cast(input.codes[first]));
@@ -68,7 +70,7 @@ pub fn multiply(
                         simd.dot_quads(simd.dot_quads(dots, w0, x0), w1, x1)
                     };
                 }
-                accumulate(format, slab, [dots; 2], input, sum);
+                accumulate((simd, layout), slab, [dots; 2], input, sum);
             }
         },
     );

@@ -117,6 +117,16 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn gather(self, table: &[u32], indices: &Words) -> Words {
+        let mut words = *indices;
+        for part in &mut words {
+            // SAFETY: `self` proves that AVX-512 is present, and the indices are in the table.
+            *part = unsafe { _mm512_i32gather_epi32::<4>(*part, table.as_ptr().cast()) };
+        }
+        words
+    }
+
+    #[inline(always)]
     fn total(self, words: Self::Words) -> i32 {
         // SAFETY: `self` proves that AVX-512 is present.
         unsafe { _mm512_reduce_add_epi32(_mm512_add_epi32(words[0], words[1])) }

@@ -16,7 +16,7 @@ mod portable;
 
 use std::env;
 
-use bytemuck::{Pod, must_cast as cast};
+use bytemuck::{Pod, cast_ref, must_cast as cast};
 use half::{bf16, f16};
 use warpweld_core::{Result, ensure};
 
@@ -101,6 +101,19 @@ pub trait Simd: Copy + Send + Sync + 'static {
     #[inline(always)]
     fn narrow(self, words: Self::Words) -> [i8; LANES] {
         cast::<_, [i32; LANES]>(words).map(|word| word as i8)
+    }
+    /// Those entries of `table`. On AVX2, a load for each lane is faster than the instruction for it.
+    ///
+    /// # Safety
+    /// Each index must be in the table.
+    #[inline(always)]
+    unsafe fn gather(self, table: &[u32], indices: &Self::Words) -> Self::Words {
+        let mut words = [0; LANES];
+        for (word, &index) in words.iter_mut().zip(cast_ref::<_, [u32; LANES]>(indices)) {
+            // SAFETY: the caller has seen to it.
+            *word = unsafe { *table.get_unchecked(index as usize) };
+        }
+        cast(words)
     }
     /// Replaces each byte, which is below 16, with that entry of `table`.
     fn look_up(self, table: &[u8; 16], indices: Self::Words) -> Self::Words;

@@ -87,6 +87,12 @@ fn layers_of_every_type_match_the_reference_in_floats() {
 }
 
 #[test]
+fn layers_of_coded_types_match_the_reference() {
+    let types = Vec::from_iter(WeightType::ALL.into_iter().filter(|ty| ty.carrier() != *ty));
+    assert_converses(&Shape { layers: 1, types, ..Shape::default() }.model(2));
+}
+
+#[test]
 fn each_input_of_a_layer_may_be_rounded() {
     use WeightType::*;
     // The table; q, k and v; attention's output; gate and up; down; the logits.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use warpweld_core::compare::worst_error;
 use warpweld_core::plan::{Activation, Pairing, Rope};
 use warpweld_core::synthetic::Random;
-use warpweld_core::{Weight, WeightType, reference};
+use warpweld_core::{Encoding, Weight, WeightType, reference};
 
 use super::*;
 use crate::attention::Rotations;
@@ -133,21 +133,25 @@ fn products_take_inputs_however_large() {
 #[test]
 fn the_largest_codes_do_not_saturate() {
     for ty in WeightType::ALL.into_iter().filter(|ty| ty.block_values() > 1) {
-        let warpweld_core::Encoding::Blocks(format) = ty.encoding() else { unreachable!() };
         let rows = [0x00, 0x7f, 0xff].map(|fill| {
-            let mut block = vec![fill; format.bytes];
-            for factor in [Some(format.scale), format.minimum].into_iter().flatten() {
-                factor.set_unit(&mut block, 0.01);
+            let mut block = vec![fill; ty.block_bytes()];
+            match ty.encoding() {
+                Encoding::Blocks(format) => [Some(format.scale), format.minimum]
+                    .into_iter()
+                    .flatten()
+                    .for_each(|factor| factor.set_unit(&mut block, 0.01)),
+                Encoding::Coded(coded) => coded.set_unit(&mut block, 0.01),
+                Encoding::Dense(_) => unreachable!(),
             }
             block
         });
         // The codes of a slab are at one end, or at the other but for its first.
         let signs = [[1.0, 1.0], [-1.0, -1.0], [1.0, -1.0], [-1.0, 1.0]];
         let input = |signs: [f32; 2]| {
-            (0..format.values).map(|i| signs[usize::from(i % LANES > 0)]).collect()
+            (0..ty.block_values()).map(|i| signs[usize::from(i % LANES > 0)]).collect()
         };
         assert_product(
-            &Weight::new(ty, 3, format.values, rows.concat().into()).unwrap(),
+            &Weight::new(ty, 3, ty.block_values(), rows.concat().into()).unwrap(),
             &signs.map(input),
         );
     }

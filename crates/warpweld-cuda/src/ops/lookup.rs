@@ -53,7 +53,8 @@ pub fn pieces(ty: WeightType) -> Vec<[u16; PIECES]> {
 }
 
 pub fn queue(queue: &mut Queue, op: &Lookup, output: &Tensor) -> Result<()> {
-    let (packed, output, ty) = (op.table.packed::<Packed>(), View::from(output), op.table.ty());
+    let (packed, output, ty) =
+        (op.table.packed::<Packed>(), View::from(output), op.table.ty().carrier());
     let [_, _, tokens, columns] = output.sizes();
     let args = LookupArgs {
         output: output.strided(),
@@ -115,6 +116,7 @@ impl LookupKernel {
             Encoding::Dense(Float::BF16) => return half(DType::BF16, piece(16)),
             Encoding::Dense(_) => return half(DType::F16, piece(16)),
             Encoding::Blocks(format) => format,
+            Encoding::Coded(_) => unreachable!("a GPU has its carrier"),
         };
         let code = integer(format.codes, &layout.codes, &mut piece);
         let factors = factors(format).into_iter().map(|factor| {

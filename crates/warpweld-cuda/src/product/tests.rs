@@ -80,7 +80,7 @@ fn check(gpu: &Gpu, columns: usize, parts: &[(WeightType, usize)], tokens: usize
 
 fn check_all(gpu: &Gpu) {
     use WeightType::*;
-    for ty in WeightType::ALL {
+    for ty in WeightType::DESCRIBED {
         for tokens in [1, 4, 9] {
             check(gpu, 512, &[(ty, 41)], tokens);
         }

@@ -108,7 +108,7 @@ impl Model {
 /// The product of one matrix made of each of `stacks`.
 fn product(stacks: &[Stack], weights: &Weights, finish: Finish) -> Product {
     let part = |stack: &Stack| Part {
-        ty: weights[stack[0]].ty(),
+        ty: weights[stack[0]].ty().carrier(),
         rows: stack.iter().map(|&name| weights[name].rows() as u32).sum(),
     };
     let columns = weights[stacks[0][0]].columns() as u32;
@@ -147,7 +147,7 @@ impl Loader<'_> {
             plan::Step::Embed { scale, .. } => {
                 for (stack, (scale, adds)) in stacks.iter().zip([(*scale, false), (1.0, true)]) {
                     let (ty, columns) =
-                        (weights[stack[0]].ty(), weights[stack[0]].columns() as u32);
+                        (weights[stack[0]].ty().carrier(), weights[stack[0]].columns() as u32);
                     let args =
                         EmbedArgs { table: self.matrices[stack], scale, ..Default::default() };
                     self.steps.push(Step::Embed(Embed { ty, columns, adds }, args));

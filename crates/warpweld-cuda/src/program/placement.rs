@@ -41,7 +41,8 @@ pub fn stacks<'a>(step: &'a Step, weights: &Weights) -> Vec<Stack<'a>> {
             [table].into_iter().chain(positions).map(|name| vec![name.as_str()]).collect()
         }
         Step::Qkv { .. } => {
-            names.chunk_by(|&a, &b| weights[a].ty() == weights[b].ty()).map(Vec::from).collect()
+            let ty = |name: &str| weights[name].ty().carrier();
+            names.chunk_by(|a, b| ty(a) == ty(b)).map(Vec::from).collect()
         }
         Step::Experts(step) => {
             let router = vec![step.router.as_str()];

@@ -1,3 +1,5 @@
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use warpweld_core::compare::worst_error;
 use warpweld_core::plan::{Heads, Pairing, Step};
 use warpweld_core::reference::Reference;
@@ -119,6 +121,21 @@ fn model_with_outliers() -> (Plan, Weights) {
 #[test]
 fn every_type_matches_the_reference_on_every_target() {
     check(&Target::ALL.map(simulator), &Shape::default().model(1));
+}
+
+#[test]
+fn coded_types_load_as_their_carriers_and_count_as_stored() {
+    let types = Vec::from_iter(WeightType::ALL.into_iter().filter(|ty| ty.carrier() != *ty));
+    let coded = Shape { layers: 1, types, ..Shape::default() }.model(5);
+    let carried = coded.1.iter().map(|(name, weight)| (name.clone(), weight.carried())).collect();
+    let (backend, batches) = (simulator(Target::Sm90a), &BATCHES[..2]);
+    assert_eq!(run(&backend, &coded, batches), run(&backend, &(coded.0.clone(), carried), batches));
+    let loaded = AtomicU64::new(0);
+    let progress = |bytes| _ = loaded.fetch_add(bytes, Ordering::Relaxed);
+    backend.compile(&coded.0, &coded.1, CAPACITY, &progress).unwrap();
+    let matrices = coded.1.values().filter(|weight| weight.rows() > 1);
+    let stored: usize = matrices.map(|weight| weight.bytes().len()).sum();
+    assert_eq!(loaded.into_inner(), stored as u64);
 }
 
 #[test]

@@ -157,6 +157,7 @@ impl Layout {
     pub fn of(ty: WeightType) -> Self {
         let (code_width, multiple_width, multiple_pairs) = match ty.encoding() {
             Encoding::Dense(float) => (float.bytes() * 8, 0, 0),
+            Encoding::Coded(_) => unreachable!("a GPU has its carrier"),
             Encoding::Blocks(format) => (
                 format.codes.width,
                 format.scale.multiples.map_or(0, |field| field.width),
@@ -190,8 +191,8 @@ impl Layout {
     /// The groups in a chunk, each with factors of its own.
     pub fn groups(&self) -> usize {
         match self.ty.encoding() {
-            Encoding::Dense(_) => 1,
             Encoding::Blocks(format) => CHUNK_COLUMNS / format.group_values,
+            _ => 1,
         }
     }
 
@@ -222,10 +223,10 @@ impl Layout {
                 let start = chunk * self.chunk_bytes * 8 + plane.start_bit(lane, pair, member);
                 for (source, bit) in sources[start..][..plane.width].iter_mut().zip(0..) {
                     let bit = match self.ty.encoding() {
-                        Encoding::Dense(_) => plane.first_bit + bit,
                         Encoding::Blocks(format) => {
                             format.codes.locate(column % block_values, plane.first_bit + bit)
                         }
+                        _ => plane.first_bit + bit,
                     };
                     *source = Source { row, bit: column / block_values * block_bits + bit };
                 }
@@ -266,7 +267,7 @@ mod tests {
 
     #[test]
     fn a_tile_is_a_permutation_of_its_rows_bits() {
-        for ty in WeightType::ALL {
+        for ty in WeightType::DESCRIBED {
             let row_bits = tile_bytes(ty) / BAND_ROWS * 8;
             let all = (0..BAND_ROWS).flat_map(|row| (0..row_bits).map(move |bit| (row, bit)));
             let mut sources = Layout::of(ty).sources();

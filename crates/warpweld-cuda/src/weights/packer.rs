@@ -1,4 +1,5 @@
-//! Brings matrices to the device, a slice at a time, and packs them there.
+//! Brings matrices to the device, a slice at a time, and packs them there. A coded type is
+//! rewritten on the way, as its carrier.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -15,9 +16,9 @@ use crate::runtime::{Buffer, Gpu};
 /// The most bytes that are on the device as the file has them, unless one band is larger.
 const SLICE_BYTES: usize = 128 << 20;
 
-/// The bytes that `weight` takes once it is packed: its own, with the last band filled up.
+/// The bytes that `weight` takes once it is packed: its carrier's, with the last band filled up.
 pub fn packed_bytes(weight: &Weight) -> usize {
-    weight.rows().next_multiple_of(BAND_ROWS) * weight.row_bytes()
+    weight.rows().div_ceil(BAND_ROWS) * band_bytes(weight)
 }
 
 /// The working memory for packing. It is freed once a model is loaded.
@@ -34,7 +35,8 @@ impl Packer {
     pub fn bytes<'a>(weights: impl IntoIterator<Item = &'a Weight>) -> usize {
         let bytes = |weight: &Weight| {
             let bands = (SLICE_BYTES / band_bytes(weight)).max(1);
-            packed_bytes(weight).min(bands * band_bytes(weight)) + overhang_bytes(weight.ty())
+            packed_bytes(weight).min(bands * band_bytes(weight))
+                + overhang_bytes(weight.ty().carrier())
         };
         weights.into_iter().map(bytes).max().unwrap_or(0)
     }
@@ -44,7 +46,7 @@ impl Packer {
         gpu: &Gpu,
         weights: impl IntoIterator<Item = &'a Weight> + Clone,
     ) -> Result<Self> {
-        gpu.compile_all(weights.clone().into_iter().map(|weight| Repack(weight.ty())))?;
+        gpu.compile_all(weights.clone().into_iter().map(|weight| Repack(weight.ty().carrier())))?;
         Ok(Self {
             gpu: gpu.clone(),
             slice: gpu.zeros(Self::bytes(weights))?,
@@ -55,7 +57,7 @@ impl Packer {
 
     /// Packs a `stack` of weights as one matrix, into their [`packed_bytes`] at `tiles`.
     ///
-    /// They have one type and width, their rows are whole tiles, and all but the last are whole bands.
+    /// They have one carrier and width, their rows are whole tiles, and all but the last are whole bands.
     /// The rows that fill up the last band are arbitrary. Small weights go to the device together.
     pub fn pack(
         &mut self,
@@ -63,6 +65,12 @@ impl Packer {
         tiles: Address<u8>,
         progress: Progress,
     ) -> Result<Matrix> {
+        if stack.iter().any(|weight| weight.ty() != weight.ty().carrier()) {
+            let carried = Vec::from_iter(stack.iter().map(|weight| weight.carried()));
+            let matrix = self.pack(&Vec::from_iter(&carried), tiles, &|_| {})?;
+            progress(stack.iter().map(|weight| weight.bytes().len() as u64).sum());
+            return Ok(matrix);
+        }
         let (ty, band_bytes, spec) = (stack[0].ty(), band_bytes(stack[0]), Repack(stack[0].ty()));
         let [moves, first_moves] = match self.tables.entry(ty) {
             Entry::Occupied(table) => table.into_mut(),
@@ -96,7 +104,8 @@ impl Packer {
 }
 
 fn band_bytes(weight: &Weight) -> usize {
-    BAND_ROWS * weight.row_bytes()
+    let ty = weight.ty().carrier();
+    BAND_ROWS * (weight.columns() / ty.block_values()) * ty.block_bytes()
 }
 
 /// How far past the last band the repacking may read.

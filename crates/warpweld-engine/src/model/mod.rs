@@ -9,6 +9,8 @@ mod rope;
 mod stock;
 mod wiring;
 
+use std::borrow::Cow;
+
 use warpweld_core::plan::{Attention, CacheType, Rope, Step};
 use warpweld_core::{Capacity, Plan, Program, Progress, WeightType, Weights};
 use warpweld_ops::{Device, DeviceKind};
@@ -123,9 +125,9 @@ impl Model {
             // Pages and further states take memory only as they are filled.
             HostMemory::now().check(self.weight_bytes() + self.plan.state_bytes() as u64)?;
         }
-        let mut plan = self.plan.clone();
+        let mut plan = Cow::Borrowed(&self.plan);
         if let Some((_, rope)) = self.long_rope.as_ref().filter(|(tokens, _)| context > *tokens) {
-            attentions(&mut plan).for_each(|attention| attention.rope = rope.clone());
+            attentions(plan.to_mut()).for_each(|attention| attention.rope = rope.clone());
         }
         Ok(device.compile(&plan, &self.weights, capacity, progress)?)
     }

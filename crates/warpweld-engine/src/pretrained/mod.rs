@@ -5,11 +5,10 @@ mod safetensors;
 
 use std::path::Path;
 
-use warpweld_core::{Plan, Weight, Weights};
-use warpweld_formats::{ModelFiles, Progress, Source, Tensor, Tensors};
+use warpweld_core::{Plan, Weights};
+use warpweld_formats::{ModelFiles, Progress, Source, Tensors};
 use warpweld_text::{ChatTemplate, Tokenizer};
 
-use crate::host::HostMemory;
 use crate::{CacheType, Error, Model, Result};
 
 /// A model's files, in GGUF or safetensors.
@@ -24,13 +23,13 @@ pub struct Pretrained(ModelFiles);
 pub struct Outline {
     /// What it computes.
     pub plan: Plan,
-    /// The size of its weights, once they are loaded.
+    /// The size of its weights, once they are loaded on a GPU, which rewrites some types larger.
     pub weight_bytes: u64,
+    /// Their size in its files, which is about what they take on the CPU.
+    pub stored_weight_bytes: u64,
     /// The longest context that it was trained for.
     pub context_tokens: usize,
 }
-
-type WeightReader = fn(&Tensor) -> warpweld_formats::Result<Weight>;
 
 impl Pretrained {
     /// Opens a GGUF file, a folder of safetensors, or the Hugging Face Hub's `owner/name` or
@@ -62,28 +61,21 @@ impl Pretrained {
 
     /// The plan and its weights. A model that could not be run exactly is an error.
     pub fn model(&self) -> Result<Model> {
-        let converted_bytes = self.0.tensors().iter().map(|it| it.converted_bytes() as u64).sum();
-        if converted_bytes > 0 {
-            // Converting takes a while, so whatever else is wrong is found first.
-            self.read(Tensor::placeholder)?;
-            HostMemory::now().check(converted_bytes)?;
-        }
-        self.read(Tensor::weight)
-    }
-
-    /// What the [`model`](Self::model) would be with this `cache`, or why there is none. It takes no
-    /// time to convert weights.
-    pub fn outline(&self, cache: CacheType) -> Result<Outline> {
-        let model = self.read(Tensor::placeholder)?.with_cache(cache)?;
-        let (weight_bytes, context_tokens) = (model.weight_bytes(), model.context_tokens());
-        Ok(Outline { plan: model.plan().clone(), weight_bytes, context_tokens })
-    }
-
-    fn read(&self, reader: WeightReader) -> Result<Model> {
         match &self.0 {
-            ModelFiles::Gguf(file) => gguf::model(file, reader),
+            ModelFiles::Gguf(file) => gguf::model(file),
             ModelFiles::Safetensors(folder) => safetensors::model(folder),
         }
+    }
+
+    /// What the [`model`](Self::model) would be with this `cache`, or why there is none.
+    pub fn outline(&self, cache: CacheType) -> Result<Outline> {
+        let model = self.model()?.with_cache(cache)?;
+        Ok(Outline {
+            plan: model.plan().clone(),
+            weight_bytes: model.weights().values().map(|it| it.carried_bytes() as u64).sum(),
+            stored_weight_bytes: model.weight_bytes(),
+            context_tokens: model.context_tokens(),
+        })
     }
 
     /// Builds the tokenizer.
@@ -105,13 +97,9 @@ impl Pretrained {
 }
 
 /// Every tensor as a weight, but for those known to be unused. An unsupported type is an error.
-fn weights(
-    tensors: &Tensors,
-    reader: WeightReader,
-    is_unused: impl Fn(&str) -> bool,
-) -> Result<Weights> {
+fn weights(tensors: &Tensors, is_unused: impl Fn(&str) -> bool) -> Result<Weights> {
     let used = tensors.iter().filter(|tensor| !is_unused(tensor.name()));
-    used.map(|tensor| Ok((tensor.name().into(), reader(tensor)?))).collect()
+    used.map(|tensor| Ok((tensor.name().into(), tensor.weight()?))).collect()
 }
 
 #[cfg(test)]

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use warpweld_core::Weight;
 use warpweld_core::WeightType::{self, F16, F32, Q4_0, Q4_K, Q5_0, Q5_K, Q6_K, Q8_0};
-use warpweld_core::block::Coded;
 use warpweld_core::compare::worst_error;
 use warpweld_core::synthetic::Random;
 use warpweld_formats::gguf::GgufWriter;
@@ -194,13 +194,14 @@ fn an_8_bit_cache_is_about_half_the_size() {
 }
 
 #[test]
-fn an_outline_has_the_sizes_that_converted_weights_will_have() {
+fn an_outline_has_the_sizes_of_weights_as_stored_and_as_carried() {
     let files = gguf_files(&tensors(1, [F16; 7]), |file| {
-        file.tensor("output.weight", Coded::ALL[0].ggml_id, &[64, 256], &[1; 64 * 50])
+        file.tensor("output.weight", WeightType::IQ1_S.ggml_id(), &[64, 256], &[1; 64 * 50])
     });
     let files = files.unwrap();
     let (outline, model) = (files.outline(CacheType::F16).unwrap(), files.model().unwrap());
-    assert_eq!((&outline.plan, outline.weight_bytes), (model.plan(), model.weight_bytes()));
+    assert_eq!((&outline.plan, outline.stored_weight_bytes), (model.plan(), model.weight_bytes()));
+    assert_eq!(outline.weight_bytes - outline.stored_weight_bytes, 64 * (142 - 50));
     assert_ne!(model.weights()["output.weight"].decode_row(0), [0.0; HIDDEN]);
 }
 

@@ -1,7 +1,6 @@
 //! ggml's tensor types, including those that can be listed but not run.
 
 use warpweld_core::WeightType;
-use warpweld_core::block::Coded;
 
 /// The types that cannot be loaded: id, name, values a block, bytes a block.
 const UNSUPPORTED: &[(u32, &str, usize, usize)] = &[
@@ -22,22 +21,19 @@ pub(super) struct GgmlType {
     pub(super) name: String,
     pub(super) block_values: usize,
     pub(super) block_bytes: usize,
-    /// The type that it is loaded as.
     pub(super) weight_type: Option<WeightType>,
 }
 
 impl GgmlType {
     /// An unknown type is named by its number and takes up no bytes.
     pub(super) fn from_id(id: u32) -> Self {
-        let described = WeightType::from_ggml_id(id)
+        let supported = WeightType::from_ggml_id(id)
             .map(|ty| (ty.to_string(), ty.block_values(), ty.block_bytes(), Some(ty)));
-        let coded = Coded::from_ggml_id(id)
-            .map(|ty| (ty.name.into(), Coded::VALUES, ty.block_bytes, Some(ty.carrier)));
         let unsupported = UNSUPPORTED.iter().find(|row| row.0 == id);
         let unsupported =
             unsupported.map(|&(_, name, values, bytes)| (name.into(), values, bytes, None));
         let (name, block_values, block_bytes, weight_type) =
-            described.or(coded).or(unsupported).unwrap_or_else(|| (id.to_string(), 1, 0, None));
+            supported.or(unsupported).unwrap_or_else(|| (id.to_string(), 1, 0, None));
         Self { name, block_values, block_bytes, weight_type }
     }
 }

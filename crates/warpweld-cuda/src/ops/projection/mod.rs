@@ -158,7 +158,11 @@ fn choose(
     let (device, outputs) = (gpu.properties(), matrix.rows() as u32);
     let product = |finish, rows| Product {
         columns: scaling.padded_columns(),
-        parts: [matrix.ty()].into_iter().chain(up).map(|ty| Part { ty, rows }).collect(),
+        parts: [matrix.ty()]
+            .into_iter()
+            .chain(up)
+            .map(|ty| Part { ty: ty.carrier(), rows })
+            .collect(),
         bias: false,
         finish,
     };

@@ -25,7 +25,8 @@ pub struct Packed {
 }
 
 pub fn pack(gpu: &Gpu, weights: &[Weight]) -> Result<Vec<Opaque>> {
-    let weights: Vec<Weight> = weights.iter().map(pad).collect::<Result<_>>()?;
+    let weights: Vec<Weight> =
+        weights.iter().map(|weight| pad(&weight.carried())).collect::<Result<_>>()?;
     let is_plain = |weight: &Weight| weight.ty() == WeightType::F32;
     let room = |weight: &Weight| packed_bytes(weight).next_multiple_of(256);
     let pool = gpu.allocate::<u8>(weights.iter().map(room).sum())?;

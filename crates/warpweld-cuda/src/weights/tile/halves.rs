@@ -116,6 +116,7 @@ impl Chunk<'_> {
     pub fn step(&self, step: usize) -> [Val<F16x2>; 4] {
         let format = match self.layout.ty.encoding() {
             Encoding::Blocks(format) => format,
+            Encoding::Coded(_) => unreachable!("a GPU has its carrier"),
             Encoding::Dense(float) => return array::from_fn(|i| self.floats(float, 4 * step + i)),
         };
         let codes: [Val<F16x2>; 4] = match &self.table {

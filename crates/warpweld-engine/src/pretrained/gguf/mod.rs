@@ -8,7 +8,6 @@ use warpweld_formats::gguf::Metadata;
 use warpweld_text::{TokenKind, Tokenizer, Vocabulary};
 
 use self::keys::Keys;
-use super::WeightReader;
 use crate::{Architecture, Error, Model, Result};
 
 /// Blocks may be laid out otherwise in another version, under the same names.
@@ -18,7 +17,7 @@ pub(super) fn architecture(metadata: &Metadata) -> Result<&str> {
     Ok(metadata.get("general.architecture")?)
 }
 
-pub(super) fn model(file: &Gguf, reader: WeightReader) -> Result<Model> {
+pub(super) fn model(file: &Gguf) -> Result<Model> {
     let general = Keys { metadata: file.metadata(), prefix: "general" };
     if let Some(kind) = general.optional::<&str>("type")?.filter(|&kind| kind != "model") {
         return Err(Error::unsupported(format!("a GGUF file of the type {kind:?}"), "model"));
@@ -33,7 +32,7 @@ pub(super) fn model(file: &Gguf, reader: WeightReader) -> Result<Model> {
     let architecture = Architecture::find(name, |known| std::slice::from_ref(&known.name))?;
     let keys = Keys { metadata: file.metadata(), prefix: name };
     let unused_layers = config::layers(&keys)?..keys.get("block_count")?;
-    let mut weights = super::weights(file.tensors(), reader, |name| {
+    let mut weights = super::weights(file.tensors(), |name| {
         let layer = name.split('.').nth(1).and_then(|layer| layer.parse().ok());
         layer.is_some_and(|layer| unused_layers.contains(&layer))
     })?;

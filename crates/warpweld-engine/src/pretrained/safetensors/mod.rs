@@ -6,7 +6,7 @@ mod settings;
 use serde::Deserialize;
 use serde_json::Value;
 use warpweld_core::Weights;
-use warpweld_formats::{Checkpoint, Tensor};
+use warpweld_formats::Checkpoint;
 use warpweld_text::{ChatTemplate, Tokenizer};
 
 use self::settings::Settings;
@@ -46,7 +46,7 @@ pub(super) fn model(folder: &Checkpoint) -> Result<Model> {
     Architecture::find(&settings.get::<String>("model_type")?, |known| known.model_types)?;
     config::refuse_unknown(architecture, &settings)?;
 
-    let mut weights = super::weights(folder.tensors(), Tensor::weight, |name| {
+    let mut weights = super::weights(folder.tensors(), |name| {
         let within = name.strip_prefix("model.").unwrap_or(name);
         UNUSED_MODULES.iter().any(|module| within.starts_with(module))
             || UNUSED_BUFFERS.iter().any(|buffer| name.ends_with(buffer))

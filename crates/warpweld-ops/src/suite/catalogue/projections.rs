@@ -5,10 +5,11 @@ use crate::suite::Entry;
 use crate::suite::trial::Trial;
 use crate::{DType, DeviceKind, Matrix, Result, Tensor};
 
-const GEMV_TYPES: &[WeightType] = &[Q4_K, Q4_K, Q6_K, Q8_0, Q2_K, IQ4_XS, MXFP4, Q4_1];
-const GEMM_TYPES: &[WeightType] = &[Q4_K, Q4_K, Q6_K, Q8_0, Q5_K, Q4_0, Q5_0, Q3_K, IQ4_NL, Q5_1];
+const GEMV_TYPES: &[WeightType] = &[Q4_K, Q4_K, Q6_K, Q8_0, Q2_K, IQ4_XS, MXFP4, Q4_1, IQ3_XXS];
+const GEMM_TYPES: &[WeightType] =
+    &[Q4_K, Q4_K, Q6_K, Q8_0, Q5_K, Q4_0, Q5_0, Q3_K, IQ4_NL, Q5_1, IQ1_M, TQ2_0];
 const TABLE_TYPES: &[WeightType] =
-    &[Q4_K, BF16, F32, Q8_0, Q4_0, Q5_0, Q5_K, Q6_K, F16, Q2_K, IQ4_XS, MXFP4, Q5_1];
+    &[Q4_K, BF16, F32, Q8_0, Q4_0, Q5_0, Q5_K, Q6_K, F16, Q2_K, IQ4_XS, MXFP4, Q5_1, IQ2_S];
 
 const fn product(
     name: &'static str,
@@ -50,6 +51,7 @@ pub const ENTRIES: &[Entry] = &[
                 &[3, 19, 256],
                 &[3, 19, 96],
                 &[3, 19, 64],
+                &[3, 19, 256],
             ],
             &[&[4096, 32000, 4096]],
             |t| {
@@ -80,6 +82,7 @@ pub const ENTRIES: &[Entry] = &[
             &[1, 20, 256],
             &[1, 20, 256],
             &[1, 20, 96],
+            &[1, 20, 512],
         ],
         ONE_ROW,
         |t| {
@@ -100,6 +103,8 @@ pub const ENTRIES: &[Entry] = &[
             &[9, 20, 256],
             &[17, 20, 96],
             &[4, 20, 256],
+            &[5, 20, 256],
+            &[3, 20, 512],
         ],
         &[&[16, 14336, 4096], &[64, 14336, 4096], &[512, 14336, 4096], &[4096, 14336, 4096]],
         |t| {

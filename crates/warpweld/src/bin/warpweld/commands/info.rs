@@ -58,7 +58,9 @@ struct Sizes {
     hidden_size: usize,
     vocabulary: usize,
     trained_context_tokens: usize,
+    /// On a GPU. The CPU keeps them at about their stored size.
     weight_bytes: u64,
+    stored_weight_bytes: u64,
     cache_bytes_per_token: u64,
     /// What the recurrent layers keep for one sequence.
     state_bytes: u64,
@@ -97,6 +99,7 @@ impl Sizes {
             vocabulary: plan.vocabulary,
             trained_context_tokens: model.context_tokens,
             weight_bytes,
+            stored_weight_bytes: model.stored_weight_bytes,
             cache_bytes_per_token,
             context_tokens,
             memory_bytes: weight_bytes
@@ -166,6 +169,9 @@ impl Description<'_> {
                 HumanBytes(sizes.weight_bytes),
                 HumanBytes(sizes.cache_bytes_per_token)
             )?;
+            if sizes.stored_weight_bytes != sizes.weight_bytes {
+                say!("  on the CPU  {} of weights", HumanBytes(sizes.stored_weight_bytes))?;
+            }
         }
         match &self.reason {
             None => say!("supported     yes"),

@@ -59,7 +59,7 @@ trait Codec: Send + Sync {
 /// Whether a product of so many tokens gains from fetching a strip's slabs ahead.
 #[inline(always)]
 fn prefetches<S: Simd>(tokens: usize) -> bool {
-    tokens > 1 || S::PREFETCHES_FOR_ONE_TOKEN
+    tokens > 1 || S::PREFETCHES_EAGERLY
 }
 
 /// Fetches what a product will read some time after `bytes`, in one of so many `streams`.

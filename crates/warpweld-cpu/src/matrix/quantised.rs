@@ -58,7 +58,9 @@ pub fn accumulate<S: Simd>(
     input: &Group,
     sum: &mut Lanes,
 ) {
-    simd.prefetch(ptr::from_ref(input).wrapping_add(PREFETCH_GROUPS).cast(), Level::First);
+    if S::PREFETCHES_EAGERLY {
+        simd.prefetch(ptr::from_ref(input).wrapping_add(PREFETCH_GROUPS).cast(), Level::First);
+    }
     let (scale, mut total) = (simd.splat(input.scale), cast(*sum));
     let (first, has_minimum) = (simd.to_floats(dots[0]), layout.has_minimum());
     let [first_scale, first_minimum] = slab.factors(0);

@@ -102,14 +102,16 @@ impl Avx2 {
         inputs: [&[[i8; 4]]; TOKENS],
         index: usize,
     ) {
-        for part in 0..4 {
-            for token in 0..TOKENS {
+        for (part, &codes) in quads.iter().enumerate() {
+            let mut terms = [codes; TOKENS];
+            for (terms, inputs) in terms.iter_mut().zip(inputs) {
                 // SAFETY: `self` proves that AVX2 is present.
-                sums[token][part] = unsafe {
-                    let input = _mm256_set1_epi32(cast(inputs[token][index]));
-                    let terms = _mm256_maddubs_epi16(quads[part], input);
-                    if starts { terms } else { add_16(sums[token][part], terms) }
-                };
+                *terms =
+                    unsafe { _mm256_maddubs_epi16(codes, _mm256_set1_epi32(cast(inputs[index]))) };
+            }
+            for (sums, terms) in sums.iter_mut().zip(terms) {
+                // SAFETY: as above.
+                sums[part] = if starts { terms } else { unsafe { add_16(sums[part], terms) } };
             }
         }
     }
@@ -157,7 +159,7 @@ impl Simd for Avx2 {
     const INTEGER_TILE_TOKENS: usize = 2;
     const DOUBLES_WITH_PAIRS: bool = true;
     // On Zen 3 they disturb the core's own, and cost a quarter of the bandwidth.
-    const PREFETCHES_FOR_ONE_TOKEN: bool = false;
+    const PREFETCHES_EAGERLY: bool = false;
 
     fn with_narrow_sums(self) -> Option<Self> {
         Some(self)

@@ -53,8 +53,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const INTEGER_TILE_TOKENS: usize;
     /// Whether [`dot_pairs`](Self::dot_pairs) gets through products faster than floats do.
     const DOUBLES_WITH_PAIRS: bool = false;
-    /// Whether prefetches help even one token's products with weights.
-    const PREFETCHES_FOR_ONE_TOKEN: bool = true;
+    /// Whether prefetches help even with a product's input, and with the weights for one token.
+    const PREFETCHES_EAGERLY: bool = true;
     /// Whether each block format is worth a kernel of its own.
     const SPECIALISES: bool = true;
 

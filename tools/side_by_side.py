@@ -179,8 +179,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("warpweld", type=Path)
-    parser.add_argument("llama_cpp", type=Path)
+    parser.add_argument("warpweld", type=lambda name: Path(name).resolve())
+    parser.add_argument("llama_cpp", type=lambda name: Path(name).resolve())
     parser.add_argument("files", type=Path, nargs="*")
     parser.add_argument("--decode-only", type=Path, nargs="+", default=[], metavar="FILE")
     parser.add_argument("--chart", type=Path, metavar="OUT.svg")

@@ -11,11 +11,11 @@ use super::block::Blocks;
 use super::book::Booked;
 use super::dense::{Dense, Element};
 use super::fixed::Fixed;
-use super::layout::{Format, Layout};
+use super::layout::Format;
 use super::quantised::{self, Kernel, Quantised};
 use super::strip::Strip;
 #[cfg(target_arch = "x86_64")]
-use super::winograd;
+use super::{layout::Layout, winograd};
 use super::{Codec, ternary};
 use crate::input::{Forms, Group};
 use crate::simd::Simd;
@@ -24,6 +24,8 @@ use crate::simd::Simd;
 trait Constant {
     type Format: Format;
     const FORMAT: &'static Self::Format;
+    /// It chooses among x86's kernels.
+    #[cfg(target_arch = "x86_64")]
     const LAYOUT: &'static Layout;
 }
 
@@ -86,6 +88,7 @@ fn specialised_for<S: Simd>(simd: S, ty: WeightType) -> (Forms, Kernel) {
             impl Constant for This {
                 type Format = $format;
                 const FORMAT: &'static $format = &$format::new(&$description);
+                #[cfg(target_arch = "x86_64")]
                 const LAYOUT: &'static Layout = &Self::FORMAT.layout;
             }
             specialised::<S, This>(simd)

@@ -5,6 +5,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use bytes::Bytes;
 use memmap2::Mmap;
 
+/// Reading a byte may bring in as much as a huge page around it, which may have been released before.
+#[cfg(unix)]
+const REACH_BYTES: usize = 2 << 20;
+
 /// Weights are slices of slices by the time that they are packed, so only their addresses can tell
 /// which file they lie in.
 static MAPPINGS: Mutex<Vec<Weak<Mmap>>> = Mutex::new(Vec::new());
@@ -32,17 +36,19 @@ pub unsafe fn share(mapping: Mmap) -> Bytes {
     Bytes::from_owner(Shared(mapping))
 }
 
-/// Stops counting `bytes` as this process's resident memory, if they lie in a [shared](share) file.
-/// They can still be read, from the system's cache or the disk.
+/// Stops counting `bytes` and their surroundings as this process's resident memory, if they lie in a
+/// [shared](share) file. They can still be read, from the system's cache or the disk.
 pub fn release(bytes: &[u8]) {
     let holds = |mapping: &Arc<Mmap>| mapping.as_ptr_range().contains(&bytes.as_ptr());
     let found = mappings().iter().filter_map(Weak::upgrade).find(holds);
     #[cfg(unix)]
     if let Some(mapping) = found {
         let offset = bytes.as_ptr().addr() - mapping.as_ptr().addr();
+        let start = offset.saturating_sub(REACH_BYTES);
+        let end = (offset + bytes.len() + REACH_BYTES).min(mapping.len());
         let advice = memmap2::UncheckedAdvice::DontNeed;
         // SAFETY: the pages come back from the file as they were. A refusal only leaves them resident.
-        let _ = unsafe { mapping.unchecked_advise_range(advice, offset, bytes.len()) };
+        let _ = unsafe { mapping.unchecked_advise_range(advice, start, end - start) };
     }
     #[cfg(not(unix))]
     drop(found);

@@ -14,9 +14,9 @@ use super::fixed::Fixed;
 use super::layout::Format;
 use super::quantised::{self, Kernel, Quantised};
 use super::strip::Strip;
+use super::{Codec, ternary};
 #[cfg(target_arch = "x86_64")]
 use super::{layout::Layout, winograd};
-use super::{Codec, ternary};
 use crate::input::{Forms, Group};
 use crate::simd::Simd;
 

@@ -289,18 +289,19 @@ fn pages_that_were_never_written_are_not_resident() {
 #[cfg(target_os = "linux")]
 fn a_mapped_file_is_not_resident_once_it_is_packed() {
     const BYTES: usize = 64 << 20;
-    let file = tempfile::tempfile().unwrap();
-    file.set_len(BYTES as u64).unwrap();
+    let mut file = tempfile::tempfile().unwrap();
+    std::io::Write::write_all(&mut file, &vec![1; BYTES]).unwrap();
     // SAFETY: it is a file, which nothing else can reach.
     let bytes = unsafe { warpweld_core::mapping::share(memmap2::Mmap::map(&file).unwrap()) };
-    let weight = Weight::new(WeightType::F16, 8192, 4096, bytes).unwrap();
-    Cpu::new(crate::Options::default())
-        .unwrap()
-        .executor()
-        .pack(std::slice::from_ref(&weight))
-        .unwrap();
+    // One large matrix, and many as small as experts, out of order and sharing their pages.
+    let part = |start: usize, rows: usize| {
+        Weight::new(WeightType::F16, rows, 500, bytes.slice(start..start + rows * 1000)).unwrap()
+    };
+    let small = (0..300).map(|index| part(index * 7 % 300 * 100_000, 100));
+    let weights = Vec::from_iter([part(30_000_000, 37_000)].into_iter().chain(small));
+    Cpu::new(crate::Options::default()).unwrap().executor().pack(&weights).unwrap();
     let (maps, start) =
-        (std::fs::read_to_string("/proc/self/smaps").unwrap(), weight.bytes().as_ptr().addr());
+        (std::fs::read_to_string("/proc/self/smaps").unwrap(), bytes.as_ptr().addr());
     let mut entry = maps.lines().skip_while(|line| !line.starts_with(&format!("{start:x}-")));
     let resident = entry.find_map(|line| line.strip_prefix("Rss:")).unwrap();
     let resident_kib: usize = resident.trim_end_matches("kB").trim().parse().unwrap();
